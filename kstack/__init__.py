@@ -1,0 +1,35 @@
+"""Cached, parallel stacking and blending for Kaggle-style competitions."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kstack.combiners.average import Average
+    from kstack.messages import KstackError
+    from kstack.models.model import Model
+    from kstack.problem.metrics import Metric
+    from kstack.problem.predictions import Predictions
+    from kstack.stack import Stack
+
+__version__ = "0.1.0"
+__all__ = ["Average", "KstackError", "Metric", "Model", "Predictions", "Stack"]
+
+# Imported on first use, so that `kstack --help` does not wait for pandas and scikit-learn.
+_HOMES = {
+    "Average": "combiners.average",
+    "KstackError": "messages",
+    "Metric": "problem.metrics",
+    "Model": "models.model",
+    "Predictions": "problem.predictions",
+    "Stack": "stack",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kstack' has no attribute {name!r}")
+    return getattr(import_module(f"kstack.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""What is being predicted: tables, ids, target, folds, metrics and predictions."""

@@ -1,0 +1,176 @@
+"""The one reader of table files, and the one way that files are written."""
+
+import os
+import warnings
+import zlib
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from zipfile import BadZipFile
+
+import pandas as pd
+
+from kstack.messages import KstackError
+from kstack.problem.types import FilePath
+
+PARQUET = (".parquet", ".pq")
+_SEPARATORS = (",", ";", "\t", "|")
+# What pandas reads as a gap, less "None": that is a gap in a feature but a class in a target.
+_GAPS = (
+    *("", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "-NaN", "-nan", "NULL", "null"),
+    *("#N/A", "#N/A N/A", "#NA", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
+)
+_NUMBER_WITH_MARKS = r"[-+]?\d+(?:,\d+)?(?:[eE][-+]?\d+)?|[-+]?\d{1,3}(?:[,.]\d{3})+(?:[,.]\d+)?"
+
+
+def find_column(columns: Iterable[Hashable], name: Hashable) -> Hashable | None:
+    """The column called ``name``, in another letter case if that is the only match."""
+    columns = list(columns)
+    if name in columns:
+        return name
+    alike = [column for column in columns if str(column).casefold() == str(name).casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def read_table(
+    path: FilePath,
+    *,
+    verbatim: Collection[Hashable] = (),
+    text: Collection[Hashable] = (),
+    labels: Collection[Hashable] = (),
+) -> pd.DataFrame:
+    """Read a CSV (plain or compressed) or Parquet file.
+
+    A CSV's ``verbatim`` columns stay as written, so that the ids ``007`` and ``NA`` survive.
+    Its ``text`` columns are never taken for numbers. In ``labels``, "None" is not a gap.
+    """
+    with _reading(path) as file:
+        if file.suffix.lower() in PARQUET:
+            frame = pd.read_parquet(file)
+            return frame.reset_index(drop=not any(frame.index.names))
+        return _read_csv(file, verbatim, text, labels)
+
+
+def read_header(path: FilePath) -> list[str]:
+    """The column names of a table file, without reading its rows."""
+    with _reading(path) as file:
+        if file.suffix.lower() in PARQUET:
+            from pyarrow.parquet import read_schema
+
+            return [name for name in read_schema(file).names if not name.startswith("__index_")]
+        return [name for name in _dialect(file)[1].values() if not _unnamed(name)]
+
+
+@contextmanager
+def written_atomically(path: FilePath) -> Iterator[Path]:
+    """Yield a path to write to, which replaces ``path`` only once it is whole."""
+    final = Path(path).expanduser()
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=final.parent, prefix=".writing-") as folder:
+            draft = Path(folder, final.name)
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(final)
+    except OSError as error:
+        raise KstackError(
+            f"Cannot write {path}: {error.strerror or error}. Free the space or pick another path."
+        ) from error
+
+
+@contextmanager
+def _reading(path: FilePath) -> Iterator[Path]:
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise KstackError(f"There is no file {path} (working folder: {Path.cwd()}).")
+    try:
+        with warnings.catch_warnings():
+            # pandas only warns when it drops the fields that a row has beyond the header.
+            warnings.simplefilter("error", pd.errors.ParserWarning)
+            yield file
+    except UnicodeDecodeError as error:
+        raise KstackError(
+            f"{path} is not UTF-8 text. Save it as a UTF-8 CSV or as Parquet."
+        ) from error
+    except pd.errors.EmptyDataError as error:
+        raise KstackError(f"{path} is empty. Download or save it again.") from error
+    except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
+        raise KstackError(
+            f"The rows of {path} do not match its first line ({str(error).strip()}). The file "
+            "must start with its column names: remove any title above them, or mend that row."
+        ) from error
+    except (OSError, ValueError, EOFError, BadZipFile, zlib.error) as error:
+        raise KstackError(
+            f"Cannot read {path} as a table: {error}. Download or save it again."
+        ) from error
+
+
+def _dialect(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The options that split the header into most columns, and each column's tidy name."""
+    options = [{"sep": sep, "skipinitialspace": True, "index_col": False} for sep in _SEPARATORS]
+    headers = [_header(file, option) for option in options]
+    option, header = max(zip(options, headers, strict=True), key=lambda pair: len(pair[1]))
+    return option, {name: name.strip() for name in header}
+
+
+def _header(file: Path, options: dict[str, Any]) -> list[str]:
+    return list(pd.read_csv(file, nrows=0, **options).columns)
+
+
+def _unnamed(name: str) -> bool:
+    return name.startswith("Unnamed: ")
+
+
+def _read_csv(
+    file: Path,
+    verbatim: Collection[Hashable],
+    text: Collection[Hashable],
+    labels: Collection[Hashable],
+) -> pd.DataFrame:
+    options, names = _dialect(file)
+    as_text = {find_column(names.values(), name) for name in (*verbatim, *text)}
+    gaps: dict[Hashable, tuple[str, ...]] = {
+        **{find_column(names.values(), name): _GAPS for name in labels},
+        **{find_column(names.values(), name): ("",) for name in verbatim},
+    }
+    frame: pd.DataFrame = pd.read_csv(
+        file,
+        dtype={raw: str for raw, name in names.items() if name in as_text},
+        keep_default_na=False,
+        na_values={raw: gaps.get(name, (*_GAPS, "None")) for raw, name in names.items()},
+        low_memory=False,
+        **options,
+    ).rename(columns=names)
+
+    filled = frame.notna().any(axis=1)
+    if not filled.all() and frame.shape[1] > 1:
+        # Spreadsheets leave rows of bare separators.
+        frame = frame[filled].reset_index(drop=True).infer_objects()
+    for name in list(frame.columns):
+        if _unnamed(name) and _is_row_number(frame[name]):
+            del frame[name]
+        elif pd.api.types.infer_dtype(frame[name]) == "string":
+            frame[name] = frame[name].str.strip()
+            if name not in as_text:
+                _refuse_decimal_commas(frame[name], file)
+    return frame
+
+
+def _is_row_number(column: pd.Series) -> bool:
+    """Whether a nameless column is a saved pandas index, or nothing at all."""
+    return bool(column.isna().all() or (column.dtype.kind in "iu" and column.is_unique))
+
+
+def _refuse_decimal_commas(column: pd.Series, file: Path) -> None:
+    values = column.dropna()
+    if all(part.str.fullmatch(_NUMBER_WITH_MARKS).all() for part in (values[:20], values)):
+        marked = values[values.str.contains(",", regex=False)]
+        if len(marked):
+            raise KstackError(
+                f"Column {column.name!r} of {file} holds numbers written with a comma, such as "
+                f"{marked.iloc[0]!r}, which may mark decimals or thousands. Read the file with "
+                "pandas.read_csv(decimal=',') or (thousands=','), and pass the frame."
+            )

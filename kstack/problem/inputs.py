@@ -1,0 +1,77 @@
+"""What the members of one level are given."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from kstack.problem.folds import Folds
+from kstack.problem.kinds import to_log
+from kstack.problem.predictions import Predictions
+from kstack.problem.problem import Problem
+from kstack.problem.tables import append_columns
+from kstack.problem.types import Array, Table
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """A level's folds, and the predictions or features that it learns from."""
+
+    problem: Problem
+    folds: Folds
+    #: The members that the level sees. Level 1 sees none.
+    below: Sequence[Predictions] = ()
+    passthrough: bool = False
+
+    def tables(
+        self,
+        target: int | None,
+        *,
+        log: bool = False,
+        features: tuple[Table, Table | None] | None = None,
+    ) -> tuple[Table, Table | None]:
+        """The training and test tables for one target, or for all.
+
+        ``features`` takes the place of the stack's own, and is passed through at any level.
+        """
+        X, X_test = features or (self.problem.X, self.problem.X_test)
+        if not self.below:
+            return X, X_test
+        if features is None and (target, log) in self._made:
+            return self._made[target, log]
+        passed = self.passthrough or features is not None
+
+        def table(part: str, own: Table) -> Table:
+            frame = pd.DataFrame(
+                {
+                    name: to_log(values) if log else values
+                    for member in self.below
+                    for name, values in self._columns(member, getattr(member, part), target).items()
+                }
+            )
+            return append_columns(frame, own) if passed else frame
+
+        made = table("oof", X), None if X_test is None else table("test", X_test)
+        return made if features else self._made.setdefault((target, log), made)
+
+    def expand(self, features: Sequence[Hashable], target: int) -> list[Hashable]:
+        """Column names, with each member's name replaced by the names of its columns."""
+        columns: dict[Hashable, list[str]] = {
+            member.name: list(self._columns(member, member.oof, target)) for member in self.below
+        }
+        return [column for name in features for column in columns.get(name, [name])]
+
+    @cached_property
+    def _made(self) -> dict[tuple[int | None, bool], tuple[Table, Table | None]]:
+        # Members that get the very same table have it hashed, and sent to workers, only once.
+        return {}
+
+    def _columns(self, member: Predictions, values: Array, target: int | None) -> dict[str, Array]:
+        targets = self.problem.targets
+        if target is not None:
+            values = self.problem.by_target(values)[target]
+        if values.ndim == 1:
+            return {member.name: values}
+        suffixes = list(targets[0].labels) if len(targets) == 1 else [one.name for one in targets]
+        return {f"{member.name}_{suffix}": values[:, k] for k, suffix in enumerate(suffixes)}

@@ -1,0 +1,73 @@
+"""What the engine needs to know of a member, whether it is an estimator or a combiner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kstack.problem.target import Target
+from kstack.problem.types import Array, Kind, Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """What one fit leaves behind. It is all that the cache holds."""
+
+    valid: Array
+    test: Array
+    kind: Kind
+    #: Above this, a binary prediction means the positive class.
+    threshold: float = 0.5
+    #: Numbers about the fit, such as its best round or a combiner's weights.
+    details: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Job(ABC):
+    """One member on one target: all that its fits have in common."""
+
+    #: What is fitted, with every option that changes a prediction.
+    recipe: Any
+    target: Target
+    weights: Array | None
+    #: Whether fits predict on the log1p scale.
+    log: bool
+    n_seeds: int = 1
+    #: Whether test rows are predicted by one more fit, on all rows.
+    refit: bool = False
+
+    @abstractmethod
+    def data(self) -> Sequence[Any]:
+        """Every table and array that a fit reads, apart from the target and the weights."""
+
+    @abstractmethod
+    def expected_kind(self) -> Kind:
+        """The kind of prediction that a fit will give, as far as that is known beforehand."""
+
+    @abstractmethod
+    def fit(
+        self,
+        train: Rows,
+        valid: Rows,
+        seed: int,
+        repeat: int,
+        threads: int,
+        folds: Sequence[dict[str, Any]],
+    ) -> Fit:
+        """Fit on ``train``, and predict ``valid`` and the test rows.
+
+        ``repeat`` counts the member's seeds from 0. A refit gets the details of its ``folds``.
+        """
+
+    def seeds(self, seed: int, repeat: int) -> Sequence[Any]:
+        """The seeds that a fit ends up with."""
+        return ()
+
+    def cost(self, n_rows: int) -> float:
+        """A rough guess at the seconds of one fit on one core."""
+        return 0.0
+
+    def suits_threads(self) -> bool:
+        """Whether fits can share a process: they release the GIL and keep no global state."""
+        return True

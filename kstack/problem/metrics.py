@@ -1,0 +1,147 @@
+"""Metrics by name, scikit-learn's scorers and the user's own, all as one `Scoring`."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from kstack.messages import KstackError, suggest
+from kstack.problem import formulas
+from kstack.problem.types import Array, Need, Task
+
+_CLASSES: tuple[Task, ...] = ("binary", "multiclass")
+_VALUES: tuple[Task, ...] = ("regression", "binary")
+_TASKS: dict[str, tuple[Task, ...]] = {
+    "probability": _CLASSES,
+    "label": (*_CLASSES, "regression"),
+    "value": _VALUES,
+}
+DEFAULT_METRIC: dict[Task, str] = {"binary": "auc", "multiclass": "logloss", "regression": "rmse"}
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A metric of your own.
+
+    Parameters
+    ----------
+    func : callable
+        ``func(y_true, y_pred)`` returns a number. ``y_true`` holds your own labels or values.
+        In a stack with sample weights it also gets ``sample_weight=``.
+    greater_is_better : bool
+    needs : {"probability", "label", "value"}
+        What ``y_pred`` holds, and so what a submission holds. Probabilities are those of the
+        positive class for a binary target, and otherwise a column per class in sorted order.
+    """
+
+    func: Callable[..., float]
+    _: KW_ONLY
+    greater_is_better: bool
+    needs: Literal["probability", "label", "value"]
+
+    def __post_init__(self) -> None:
+        if self.needs not in _TASKS:
+            raise KstackError(f"A metric cannot need {self.needs!r}. {suggest(self.needs, _TASKS)}")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A metric as the stack uses it. The first of ``tasks`` says how to read the target."""
+
+    name: str
+    formula: formulas.Formula
+    needs: Need
+    tasks: tuple[Task, ...]
+    greater_is_better: bool = True
+    #: How many classes a "top" metric looks at.
+    top: int = 0
+    #: Whether errors count on the log1p scale.
+    log: bool = False
+    #: Whether ``formula`` gets the user's labels instead of class codes.
+    labelled: bool = False
+
+
+_BUILT_IN = {
+    scoring.name: scoring
+    for scoring in (
+        Scoring("auc", formulas.auc, "order", _CLASSES),
+        Scoring("gini", formulas.gini, "order", _CLASSES),
+        Scoring("average_precision", formulas.average_precision, "order", _CLASSES),
+        Scoring("logloss", formulas.logloss, "probability", _CLASSES, False),
+        Scoring("accuracy", formulas.accuracy, "label", _TASKS["label"]),
+        Scoring("balanced_accuracy", formulas.balanced_accuracy, "label", _CLASSES),
+        Scoring("f1", formulas.f1, "label", ("binary",)),
+        Scoring("macro_f1", formulas.macro_f1, "label", _CLASSES),
+        Scoring("mcc", formulas.mcc, "label", _CLASSES),
+        Scoring("qwk", formulas.qwk, "label", ("regression", *_CLASSES)),
+        Scoring("rmse", formulas.rmse, "value", _VALUES, False),
+        Scoring("rmsle", formulas.rmsle, "value", ("regression",), False, log=True),
+        Scoring("mae", formulas.mae, "value", _VALUES, False),
+        Scoring("r2", formulas.r2, "value", _VALUES),
+    )
+}
+
+
+def find_metric(metric: str | Metric, *, weighted: bool = False) -> Scoring:
+    """The `Scoring` for what was passed as ``metric=``."""
+    if isinstance(metric, Metric):
+        name = getattr(metric.func, "__name__", "metric").strip("<>")
+        formula = _formula(name, metric.func, weighted)
+        tasks = _TASKS[metric.needs]
+        return Scoring(name, formula, metric.needs, tasks, metric.greater_is_better, labelled=True)
+    if not isinstance(metric, str):
+        raise KstackError(
+            "metric= takes a name or a Metric. Wrap a function as "
+            "Metric(func, greater_is_better=..., needs='probability', 'label' or 'value')."
+        )
+    name = metric.lower()
+    if match := re.fullmatch(r"map@([1-9]\d*)", name):
+        formula = formulas.mean_average_precision
+        return Scoring(name, formula, "top", ("multiclass",), top=int(match[1]))
+    return _BUILT_IN.get(name) or _from_scorer(name, weighted)
+
+
+def _from_scorer(name: str, weighted: bool) -> Scoring:
+    from sklearn.metrics import get_scorer, get_scorer_names
+
+    if name not in get_scorer_names():
+        raise KstackError(
+            f"There is no metric {name!r}. {suggest(name, [*_BUILT_IN, 'map@3'])} "
+            "scikit-learn's scorer names work too."
+        )
+    # A scorer is made to call an estimator, and has no public way to score given predictions.
+    scorer = get_scorer(name)
+    func, options, method = scorer._score_func, scorer._kwargs, scorer._response_method
+    takes = inspect.signature(func).parameters
+
+    def signed(y: Array, predicted: Array, **given: Any) -> float:
+        if predicted.ndim == 2 and "labels" in takes:
+            given["labels"] = list(range(predicted.shape[1]))
+        return float(scorer._sign * func(y, predicted, **options, **given))
+
+    signed.__signature__ = inspect.signature(func)  # type: ignore[attr-defined]
+    formula = _formula(name, signed, weighted)
+    if func.__module__.endswith("_regression"):
+        return Scoring(name, formula, "value", ("regression",), log="_log_" in name)
+    needs: dict[Any, Need] = {"predict": "label", "predict_proba": "probability"}
+    return Scoring(name, formula, needs.get(method, "order"), _CLASSES)
+
+
+def _formula(name: str, func: Callable[..., float], weighted: bool) -> formulas.Formula:
+    if not weighted:
+        return lambda y, predicted, _: float(func(y, predicted))
+    if not takes_weights(func):
+        raise KstackError(
+            f"The stack has sample weights, but the metric {name!r} does not take sample_weight=. "
+            "Add that argument, or choose another metric."
+        )
+    return lambda y, predicted, weights: float(func(y, predicted, sample_weight=weights))
+
+
+def takes_weights(func: Callable[..., Any]) -> bool:
+    """Whether ``func`` can be called with ``sample_weight=``."""
+    return any(
+        parameter.name == "sample_weight" or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in inspect.signature(func).parameters.values()
+    )

@@ -1,0 +1,147 @@
+"""Feature tables: frames, arrays and sparse matrices behind one set of operations."""
+
+import os
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from kstack.messages import KstackError, count, some, suggest
+from kstack.problem.files import read_table
+from kstack.problem.ids import text_of
+from kstack.problem.types import Rows, Table
+
+
+def as_table(source: Any, where: str, **reading: Collection[Hashable]) -> Table:
+    """A table of our own, which later edits to ``source`` do not reach."""
+    table: Table
+    if isinstance(source, str | os.PathLike):
+        table = read_table(source, **reading)
+    elif isinstance(source, pd.DataFrame):
+        table = source.copy()
+    elif sparse.issparse(source):
+        table = sparse.csr_matrix(source, copy=True)
+    elif hasattr(source, "to_pandas"):
+        table = source.to_pandas()
+    else:
+        table = np.array(source)
+        if table.ndim != 2:
+            raise KstackError(
+                f"{where} must be a DataFrame, a file path, a 2-D array or a sparse matrix; this "
+                f"{type(source).__name__} has {count(table.ndim, 'dimension')}."
+            )
+        if table.dtype.kind not in "biuf":
+            table = pd.DataFrame(table).infer_objects()
+    if table.shape[0] == 0:
+        raise KstackError(f"{where} has no rows. Check the file, or the filter that made it.")
+    if isinstance(table, pd.DataFrame) and not table.columns.is_unique:
+        repeated = table.columns[table.columns.duplicated()].unique()
+        raise KstackError(f"{where} has several columns called {some(repeated)}. Rename them.")
+    return table
+
+
+def text_columns(table: Table) -> list[Hashable]:
+    """The columns that hold strings."""
+    if not isinstance(table, pd.DataFrame):
+        return []
+    return [name for name, column in table.items() if pd.api.types.infer_dtype(column) == "string"]
+
+
+def align(table: Table, like: Table, where: str) -> Table:
+    """Give ``table`` the columns of ``like``: the same names, order and categories."""
+    if not isinstance(like, pd.DataFrame) or not isinstance(table, pd.DataFrame):
+        if table.shape[1] != like.shape[1]:
+            raise KstackError(
+                f"{where} has {count(table.shape[1], 'column')} and the training table has "
+                f"{like.shape[1]}. Build both in the same way."
+            )
+        if sparse.issparse(like):
+            return sparse.csr_matrix(table)
+        dense = table.toarray() if sparse.issparse(table) else np.asarray(table)
+        if not isinstance(like, pd.DataFrame):
+            return dense
+        table = pd.DataFrame(dense, columns=like.columns).infer_objects()
+    missing = [name for name in like.columns if name not in table.columns]
+    if missing:
+        raise KstackError(
+            f"{where} lacks {count(len(missing), 'column')} of the training table: "
+            f"{some(missing, 10)}. Add them there, or drop them from the training table."
+        )
+    table = table[list(like.columns)].reset_index(drop=True)
+    for name, model in like.items():
+        # Unordered categoricals compare equal whatever their order, though their codes differ.
+        if table[name].dtype != model.dtype or model.dtype == "category":
+            table[name] = _cast(table[name], model, where)
+    return table
+
+
+def _cast(column: pd.Series, like: pd.Series, where: str) -> pd.Series:
+    if isinstance(like.dtype, pd.CategoricalDtype):
+        codes = recode(column, pd.Index([text_of(level) for level in like.dtype.categories]))
+        return pd.Series(pd.Categorical.from_codes(codes, dtype=like.dtype))
+    if pd.api.types.infer_dtype(like) == "string":
+        return column.astype(object).map(text_of, na_action="ignore").astype(like.dtype)
+    if like.dtype.kind not in "biufM" or column.dtype.kind == like.dtype.kind:
+        return column
+    dates = like.dtype.kind == "M"
+    try:
+        if dates:
+            return pd.to_datetime(column, format="ISO8601")
+        return column if column.dtype.kind in "biuf" else column.astype(object).astype(float)
+    except (TypeError, ValueError) as error:
+        raise KstackError(
+            f"Column {column.name!r} holds {'dates' if dates else 'numbers'} in the training table "
+            f"but not in {where} ({error}). Clean it, or make it text in both."
+        ) from error
+
+
+def recode(column: pd.Series, levels: pd.Index) -> Rows:
+    """The position of each value's text in ``levels``; -1 for a gap or an unknown value."""
+    codes, values = pd.factorize(column)
+    positions = levels.get_indexer(pd.Index([text_of(value) for value in values], dtype=object))
+    return np.append(positions, -1)[codes]
+
+
+def take(table: Table, rows: Rows) -> Table:
+    """A copy of some rows."""
+    if isinstance(table, pd.DataFrame):
+        return table.take(rows).reset_index(drop=True)
+    return table[rows]
+
+
+def select(table: Table, features: Sequence[Hashable]) -> Table:
+    """Some columns: by name from a frame, by position from a matrix."""
+    known = table.columns if isinstance(table, pd.DataFrame) else range(table.shape[1])
+    for name in features:
+        if name not in known:
+            raise KstackError(
+                f"features= names {name!r}, which is not a feature. {suggest(name, known)}"
+            )
+    return table[list(features)] if isinstance(table, pd.DataFrame) else table[:, list(features)]
+
+
+def append_rows(table: Table, more: Table) -> Table:
+    """``table`` followed by the rows of an aligned table."""
+    if isinstance(table, pd.DataFrame):
+        return pd.concat([table, more], ignore_index=True)
+    if sparse.issparse(table):
+        return sparse.vstack([table, more], format="csr")
+    return np.vstack([table, more])
+
+
+def append_columns(frame: pd.DataFrame, table: Table) -> Table:
+    """``frame`` followed by the columns of ``table``. Sparse stays sparse."""
+    if sparse.issparse(table):
+        return sparse.hstack([sparse.csr_matrix(frame.to_numpy()), table], format="csr")
+    more = pd.DataFrame(table).rename(
+        columns=lambda name: name if isinstance(name, str) else f"x{name}"
+    )
+    shared = frame.columns.intersection(more.columns)
+    if len(shared):
+        raise KstackError(
+            f"{some(shared)} names both a member and a feature that is passed through. "
+            "Rename the member."
+        )
+    return pd.concat([frame, more], axis=1)
