@@ -1,0 +1,1 @@
+"""Members that combine the predictions of the level below."""

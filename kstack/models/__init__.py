@@ -1,0 +1,1 @@
+"""Members that are estimators: their options, the tables they get, and how they are fitted."""

@@ -1,0 +1,78 @@
+"""LightGBM."""
+
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from lightgbm.callback import EarlyStopException
+
+from kstack.messages import KstackError
+from kstack.models.boosters.base import Booster, Training
+from kstack.models.prepare import Diet
+from kstack.models.stopping import Stopper
+
+_THREADS = ("num_threads", "num_thread", "nthread", "nthreads")
+
+
+def _stop(stopper: Stopper, env: Any) -> None:
+    # The first metric decides: the one in fit_params, else in the parameters, else the objective.
+    losses: dict[str, float] = {}
+    for rows, _, value, maximised, *_ in env.evaluation_result_list:
+        losses.setdefault(rows, -value if maximised else value)
+    if not losses:
+        raise KstackError("Early stopping needs a metric. Set LightGBM's metric= parameter.")
+    if stopper.done(list(losses.values())):
+        # Naming the last round as the best keeps every tree, so that any round can be asked for.
+        raise EarlyStopException(env.iteration, env.evaluation_result_list)
+
+
+class LightGBM(Booster):
+    # An alias beats the named parameter, so the aliases come first.
+    seed_names = ("seed", "random_seed", "random_state")
+    round_names = (
+        *("num_iterations", "num_iteration", "n_iter", "num_tree", "num_trees", "num_round"),
+        *("num_rounds", "nrounds", "num_boost_round", "max_iter", "n_estimators"),
+    )
+    patience_names = (
+        *("early_stopping_round", "early_stopping_rounds", "early_stopping", "n_iter_no_change"),
+    )
+    column_options = ("categorical_feature",)
+
+    def can_rewind(self, estimator: Any) -> bool:
+        return str(self.setting(estimator, ("boosting", "boost", "boosting_type"))[1]) != "dart"
+
+    def relabel(self, estimator: Any, codes: Mapping[Any, int | None]) -> None:
+        if isinstance(weights := estimator.class_weight, dict):
+            coded = {codes[label]: weight for label, weight in weights.items()}
+            estimator.set_params(class_weight={k: w for k, w in coded.items() if k is not None})
+
+    def configure(self, estimator: Any, threads: int) -> None:
+        self.clear(estimator, _THREADS)
+        estimator.set_params(n_jobs=threads)
+        if self.setting(estimator, ("verbose", "verbosity"))[1] is None:
+            estimator.set_params(verbosity=-1)
+
+    def diet(
+        self, estimator: Any, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
+    ) -> Diet:
+        return Diet("category", gaps=True, infinities=True, plain_names=True)
+
+    def fit(self, estimator: Any, training: Training) -> None:
+        X, y, weights = training.train
+        options = {"sample_weight": weights, **training.fit_params}
+        if training.stopper:
+            tables, ys, set_weights = zip(*training.watched, strict=True)
+            if "eval_X" in inspect.signature(estimator.fit).parameters:
+                options |= {"eval_X": tables, "eval_y": ys}
+            else:
+                options["eval_set"] = list(zip(tables, ys, strict=True))
+            options["eval_sample_weight"] = list(set_weights)
+            options["callbacks"] = [*options.get("callbacks", ()), partial(_stop, training.stopper)]
+        estimator.fit(X, y, **options)
+
+    def at_round(self, rounds: int | None, threads: int) -> dict[str, Any]:
+        return {"num_iteration": rounds} if rounds else {}
+
+
+ADAPTER = LightGBM()

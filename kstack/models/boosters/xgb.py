@@ -1,0 +1,64 @@
+"""XGBoost."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from xgboost.callback import TrainingCallback
+
+from kstack.models.boosters.base import Booster, Training
+from kstack.models.prepare import Diet
+from kstack.models.stopping import Stopper
+
+_MAXIMISED = ("auc", "aucpr", "pre", "map", "ndcg")
+
+
+class _Stop(TrainingCallback):
+    def __init__(self, stopper: Stopper) -> None:
+        super().__init__()
+        self.stopper = stopper
+
+    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        # As in XGBoost's own early stopping, the last metric decides, and the user's is a loss.
+        last = [list(metrics.items())[-1] for metrics in evals_log.values()]
+        sign = -1 if last[0][0].partition("@")[0] in _MAXIMISED else 1
+        return self.stopper.done([sign * history[-1] for _, history in last])
+
+
+class XGBoost(Booster):
+    seed_names = ("seed", "random_state")
+    round_names = ("n_estimators",)
+    patience_names = ("early_stopping_rounds",)
+    column_options = ("monotone_constraints", "interaction_constraints")
+
+    def can_rewind(self, estimator: Any) -> bool:
+        params = self.params(estimator)
+        dropping = params.get("rate_drop") or params.get("one_drop")
+        return params.get("booster") in (None, "gbtree") and not dropping
+
+    def configure(self, estimator: Any, threads: int) -> None:
+        self.clear(estimator, ["nthread"])
+        estimator.set_params(n_jobs=threads, verbosity=estimator.verbosity or 0)
+
+    def diet(
+        self, estimator: Any, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
+    ) -> Diet:
+        if estimator.booster == "gblinear":
+            return Diet("indicators", gaps=True, plain_names=True)
+        exact = estimator.tree_method == "exact"
+        return Diet("code" if exact else "category", gaps=True, plain_names=True)
+
+    def fit(self, estimator: Any, training: Training) -> None:
+        X, y, weights = training.train
+        options = {"sample_weight": weights, "verbose": False, **training.fit_params}
+        estimator.set_params(enable_categorical=estimator.tree_method != "exact")
+        if training.stopper:
+            estimator.set_params(callbacks=[*(estimator.callbacks or ()), _Stop(training.stopper)])
+            options["eval_set"] = [(part.X, part.y) for part in training.watched]
+            options["sample_weight_eval_set"] = [part.weights for part in training.watched]
+        estimator.fit(X, y, **options)
+
+    def at_round(self, rounds: int | None, threads: int) -> dict[str, Any]:
+        return {"iteration_range": (0, rounds)} if rounds else {}
+
+
+ADAPTER = XGBoost()

@@ -1,0 +1,135 @@
+"""One fit of a `Model`: which rows it learns from, and at which round each row is predicted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kstack.models import settings
+from kstack.models.anatomy import fresh, last_step
+from kstack.models.boosters import booster_for
+from kstack.models.learner import BoosterLearner, Learner, takes_raw_table
+from kstack.models.outputs import Lesson
+from kstack.models.stopping import Stopper, Watch, plan_watch
+from kstack.problem.job import Fit, Job
+from kstack.problem.tables import append_rows, take
+from kstack.problem.types import Array, Kind, Part, Rows, Table
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An unfitted estimator, and the options of its `Model` that act inside a fit."""
+
+    estimator: Any
+    fit_params: Mapping[str, Any]
+    patience: int | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EstimatorJob(Job):
+    """A `Model` on one target."""
+
+    recipe: Recipe
+    X: Table
+    X_test: Table | None
+    extra: tuple[Table, Array] | None
+    #: None unless early stopping uses them.
+    groups: Rows | None
+    forward: bool
+
+    def data(self) -> Sequence[Any]:
+        forward = self.forward and self.recipe.patience is not None
+        # The exact dtypes matter only to an estimator that is handed the frame as it is.
+        raw = isinstance(self.X, pd.DataFrame) and takes_raw_table(self.recipe.estimator)
+        dtypes = [str(dtype) for dtype in self.X.dtypes] if raw else None
+        return self.X, self.X_test, self.extra, self.groups, forward, dtypes
+
+    def expected_kind(self) -> Kind:
+        return Lesson.of(last_step(self.recipe.estimator), self.target).expected_kind()
+
+    def seeds(self, seed: int, repeat: int) -> Sequence[Any]:
+        return [value for *_, value in settings.plan_seeds(self.recipe.estimator, seed, repeat)]
+
+    def cost(self, n_rows: int) -> float:
+        outputs = len(self.target.labels) if self.target.task == "multiclass" else 1
+        return settings.guess_seconds(self.recipe.estimator, n_rows, self.X.shape[1], outputs)
+
+    def suits_threads(self) -> bool:
+        return settings.suits_threads(self.recipe.estimator)
+
+    def fit(
+        self,
+        train: Rows,
+        valid: Rows,
+        seed: int,
+        repeat: int,
+        threads: int,
+        folds: Sequence[dict[str, Any]],
+    ) -> Fit:
+        estimator = fresh(self.recipe.estimator)
+        settings.configure(estimator, seed, repeat, threads)
+        last = last_step(estimator)
+        booster, watch, stopper = booster_for(last), Watch(train, ()), None
+        if booster and self.recipe.patience:
+            booster.clear(last, booster.patience_names)
+            if folds:
+                booster.pin(last, folds)
+            else:
+                cross = booster.can_watch_two(last)
+                watch = plan_watch(train, valid, self.groups, forward=self.forward, cross=cross)
+                sizes = [
+                    len(r) if self.weights is None else self.weights[r].sum() for r in watch.sets
+                ]
+                stopper = Stopper(self.recipe.patience, sizes)
+
+        learner = Learner(estimator, self.target)
+        if booster:
+            watched = [self._part(rows) for rows in watch.sets]
+            learner = BoosterLearner(estimator, self.target, booster, threads, watched, stopper)
+        learner.fit(*self._training_part(watch.train))
+
+        details: dict[str, Any] = {}
+        if booster and stopper:
+            details = {"rounds": stopper.best_overall(), **booster.details(last)}
+        pieces = [(valid, details.get("rounds"))] if len(valid) else []
+        if stopper and len(watch.sets) == 2:
+            # Each half is predicted at the round that the other half picked.
+            pieces = list(zip(watch.sets, stopper.best[::-1], strict=True))
+        answers = [learner.predict(take(self.X, rows), rounds) for rows, rounds in pieces]
+        if self.X_test is not None:
+            # A copy, since an estimator may edit the table that it is given.
+            answers.append(learner.predict(self.X_test.copy(), details.get("rounds")))
+
+        first, kind, threshold = answers[0]
+        oof = np.empty((len(valid), *first.shape[1:]), first.dtype)
+        for (rows, _), (values, _, _) in zip(pieces, answers, strict=False):
+            oof[np.isin(valid, rows)] = values
+        test = first[:0] if self.X_test is None else answers[-1][0]
+        return Fit(oof, test, kind, threshold, details)
+
+    def _part(self, rows: Rows) -> Part:
+        weights = None if self.weights is None else self.weights[rows]
+        return Part(take(self.X, rows), self._scaled(self.target.y[rows]), weights)
+
+    def _scaled(self, y: Array) -> Array:
+        return np.log1p(y) if self.log else y
+
+    def _training_part(self, rows: Rows) -> tuple[Part, dict[str, Any]]:
+        X, y, weights = self._part(rows)
+        fit_params = {
+            name: np.asarray(value)[rows] if is_per_row(value, len(self.target.y)) else fresh(value)
+            for name, value in self.recipe.fit_params.items()
+        }
+        weights = fit_params.pop("sample_weight", weights)
+        if self.extra is not None:
+            more, more_y = self.extra
+            X, y = append_rows(X, more), np.concatenate([y, self._scaled(more_y)])
+            weights = None if weights is None else np.concatenate([weights, np.ones(len(more_y))])
+        return Part(X, y, weights), fit_params
+
+
+def is_per_row(value: Any, n_rows: int) -> bool:
+    """Whether a fit parameter holds one entry for each training row."""
+    return isinstance(value, list | np.ndarray | pd.Series | pd.DataFrame) and len(value) == n_rows

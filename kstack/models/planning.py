@@ -1,0 +1,149 @@
+"""From a `Model` to its jobs, with every check that needs no fit."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.compose import TransformedTargetRegressor
+
+from kstack.messages import KstackError, count, some
+from kstack.models.anatomy import fresh, last_step, parts
+from kstack.models.boosters import booster_for
+from kstack.models.fitting import EstimatorJob, Recipe, is_per_row
+from kstack.models.model import Model
+from kstack.models.outputs import Lesson
+from kstack.problem.columns import column_named, without
+from kstack.problem.inputs import Inputs
+from kstack.problem.metrics import takes_weights
+from kstack.problem.problem import Problem
+from kstack.problem.tables import align, as_table, select, text_columns
+from kstack.problem.types import Array, Table
+
+_OWN_VALIDATION = ("eval_set", "eval_X", "X_val", "early_stopping_rounds")
+
+
+def plan_jobs(model: Model, inputs: Inputs) -> list[EstimatorJob]:
+    """One job for each target."""
+    problem = inputs.problem
+    recipe = Recipe(fresh(model.estimator), dict(model.fit_params or {}), _patience(model))
+    _check_task(recipe.estimator, problem)
+    _check_fit_params(model, problem)
+    own = None if model.data is None else problem.own_tables(*model.data)
+    log = _learns_log(model, problem)
+    log_inputs = problem.metric.log and model.log_target is not False
+    refit = inputs.folds.forward if model.refit is None else model.refit
+
+    jobs = []
+    for number, target in enumerate(problem.targets):
+        X, X_test = inputs.tables(number, log=log_inputs, features=own)
+        if model.features is not None:
+            names = inputs.expand(model.features, number)
+            X, X_test = select(X, names), None if X_test is None else select(X_test, names)
+        if X.shape[1] == 0:
+            raise KstackError("It has no features: the table holds only the target and the id.")
+        jobs.append(
+            EstimatorJob(
+                recipe=recipe,
+                target=target,
+                weights=problem.weights,
+                log=log,
+                n_seeds=model.seeds,
+                refit=refit and X_test is not None,
+                X=X,
+                X_test=X_test,
+                extra=_extra_rows(model, inputs, X, number, log),
+                groups=problem.groups if recipe.patience else None,
+                forward=inputs.folds.forward,
+            )
+        )
+    return jobs
+
+
+def _patience(model: Model) -> int | None:
+    last = last_step(model.estimator)
+    booster = booster_for(last)
+    patience = model.early_stopping or (booster.patience(last) if booster else None)
+    if patience and booster is None:
+        raise KstackError(
+            "early_stopping= is for XGBoost, LightGBM and CatBoost, bare or as a pipeline's last "
+            f"step, and this is {type(last).__name__}. Use its own options instead."
+        )
+    if patience and booster and not booster.can_rewind(last):
+        raise KstackError(
+            "A dart or linear booster changes its earlier rounds as it trains, so it cannot be "
+            "stopped early. Give it a fixed number of rounds."
+        )
+    return patience
+
+
+def _check_task(estimator: Any, problem: Problem) -> None:
+    last, target = last_step(estimator), problem.targets[0]
+    classifies = Lesson.of(last, target).classifies
+    if classifies and target.classes is None:
+        raise KstackError(
+            f"{type(last).__name__} is a classifier, and {target.name!r} is read as regression. "
+            "Use a regressor, or give the stack task='multiclass' or a classification metric."
+        )
+    if not classifies and target.task == "multiclass":
+        raise KstackError(
+            f"{type(last).__name__} is a regressor, and {target.name!r} is read as "
+            f"{len(target.labels)} classes. Use a classifier, or give the stack task='regression'."
+        )
+
+
+def _check_fit_params(model: Model, problem: Problem) -> None:
+    given = {name.rpartition("__")[2]: value for name, value in (model.fit_params or {}).items()}
+    last = last_step(model.estimator)
+    if own := [name for name in _OWN_VALIDATION if name in given]:
+        raise KstackError(
+            f"fit_params has {some(own)}. Stopping on rows that are also scored flatters the "
+            "score, so kstack picks them itself: use Model(..., early_stopping=100)."
+        )
+    if problem.weights is not None and "sample_weight" not in given and not takes_weights(last.fit):
+        raise KstackError(
+            f"The stack has sample weights, and {type(last).__name__}.fit does not take them. To "
+            "fit it unweighted, use Model(..., fit_params={'sample_weight': None})."
+        )
+    per_row = [
+        name
+        for name, value in (model.fit_params or {}).items()
+        if is_per_row(value, problem.n_rows)
+    ]
+    if model.extra_rows is not None and set(per_row) - {"sample_weight"}:
+        raise KstackError(f"fit_params has {some(per_row)} for each row, but not for extra_rows.")
+
+
+def _learns_log(model: Model, problem: Problem) -> bool:
+    if model.log_target is None:
+        transforms = any(isinstance(p, TransformedTargetRegressor) for p in parts(model.estimator))
+        return problem.metric.log and not transforms
+    if model.log_target and (
+        problem.task != "regression" or min(target.y.min() for target in problem.targets) <= -1
+    ):
+        raise KstackError("log_target=True needs a regression target that stays above -1.")
+    return model.log_target
+
+
+def _extra_rows(
+    model: Model, inputs: Inputs, like: Table, number: int, log: bool
+) -> tuple[Table, Array] | None:
+    if model.extra_rows is None:
+        return None
+    if inputs.below:
+        raise KstackError("extra_rows= is for level 1: the level below has not predicted them.")
+    problem, (source, y) = inputs.problem, model.extra_rows
+    target, where = problem.targets[number], "extra_rows"
+    X = without(as_table(source, where, text=text_columns(like)), problem.reserved)
+    if model.features is not None and not isinstance(X, pd.DataFrame):
+        X = select(X, model.features)
+    if isinstance(y, pd.DataFrame) and (y := column_named(y, target.name)) is None:
+        raise KstackError(f"The y of extra_rows lacks the column {target.name!r}.")
+    y = np.asarray(y)[:, number] if np.shape(y)[1:] == (len(problem.targets),) else y
+    if np.shape(y) != (X.shape[0],):
+        raise KstackError(
+            f"extra_rows has {count(X.shape[0], 'row')} and a y of shape {np.shape(y)}."
+        )
+    y = target.encode(pd.Series(np.asarray(y)), "The y of extra_rows")
+    if log and y.min() <= -1:
+        raise KstackError("The y of extra_rows goes below -1, so it has no logarithm.")
+    return align(X, like, where), y

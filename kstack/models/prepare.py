@@ -1,0 +1,214 @@
+"""Turning a raw table into one that a bare estimator accepts, and no more than that.
+
+Everything here is learned from a fold's training rows, and never from labels.
+"""
+
+import re
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.base import BaseEstimator, TransformerMixin
+
+from kstack.problem.ids import text_of
+from kstack.problem.tables import recode
+from kstack.problem.types import Array, Table
+
+#: One-hot columns are made for this many of a column's most frequent levels.
+_MOST_INDICATORS = 32
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
+_DAY = pd.Timedelta(days=1)
+
+Encoder = Callable[[pd.Series], Any]
+
+
+@dataclass(frozen=True)
+class Diet:
+    """What an estimator can digest."""
+
+    text: Literal["category", "string", "code", "indicators"]
+    gaps: bool
+    infinities: bool = False
+    #: Whether a column that the user made categorical may stay so, whatever ``text`` says.
+    categories: bool = False
+    #: Columns that the estimator's own options declare to be categorical.
+    categorical: Collection[Hashable] = ()
+    #: Columns that the estimator's own options declare to be free text or embeddings.
+    untouched: Collection[Hashable] = ()
+    #: Whether column names must be free of punctuation.
+    plain_names: bool = False
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The encodings learned from one training part."""
+
+    encoders: Mapping[Hashable, Encoder] = field(default_factory=dict)
+    #: The name that the estimator sees for each of the user's columns.
+    names: Mapping[Hashable, str] = field(default_factory=dict)
+    #: What fills the gaps in each column of a matrix.
+    fill: Array | None = None
+
+    def __call__(self, X: Table) -> Table:
+        if not isinstance(X, pd.DataFrame):
+            return X if self.fill is None else _fill_matrix(X, self.fill)
+        columns: dict[str, Any] = {}
+        for name, column in X.items():
+            encoded = self.encoders[name](column)
+            if np.ndim(encoded) == 1:
+                columns[self.names[name]] = encoded
+            else:
+                columns |= {f"{self.names[name]}={k}": part for k, part in enumerate(encoded.T)}
+        return pd.DataFrame(columns, index=X.index, copy=False)
+
+
+def learn_preparation(X: Table, diet: Diet) -> Preparation:
+    """Learn how to encode tables like ``X``."""
+    if isinstance(X, pd.DataFrame):
+        encoders = {name: _encoder(column, diet) for name, column in X.items()}
+        return Preparation(encoders, _names(list(X.columns), diet.plain_names))
+    if diet.gaps or X.dtype.kind != "f":
+        return Preparation()
+    if sparse.issparse(X):
+        return Preparation(fill=np.zeros(X.shape[1]))
+    return Preparation(fill=np.array([_median(column) for column in X.T]))
+
+
+class Numeric(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """The preparation that a bare linear model gets, as the first step of a pipeline."""
+
+    def fit(self, X: Table, y: Any = None) -> "Numeric":
+        self.preparation_ = learn_preparation(X, Diet("indicators", gaps=False))
+        return self
+
+    def transform(self, X: Table) -> Table:
+        return self.preparation_(X)
+
+
+def is_text(column: pd.Series) -> bool:
+    """Whether a column is encoded by its levels, and not read as numbers or dates."""
+    return _number_reader(column) is None
+
+
+def _names(columns: list[Hashable], plain: bool) -> dict[Hashable, str]:
+    names = {
+        name: re.sub(r'[][<{}:,"\s]', "_", str(name)) if plain else str(name) for name in columns
+    }
+    if len(set(names.values())) == len(names):
+        return names
+    return {name: f"{text}_{position}" for position, (name, text) in enumerate(names.items())}
+
+
+def _encoder(column: pd.Series, diet: Diet) -> Encoder:
+    if column.name in diet.untouched:
+        return _untouched
+    to_numbers = None if column.name in diet.categorical else _number_reader(column)
+    if to_numbers is not None:
+        fill = np.nan if diet.gaps else _median(to_numbers(column))
+        return partial(_numbers, to_numbers, fill, diet.infinities)
+    if diet.text == "string":
+        return _strings
+    levels = _levels(column)
+    if diet.text == "category" or (diet.categories and column.dtype == "category"):
+        return partial(_categories, levels)
+    if diet.text == "code":
+        return partial(_codes, levels, np.nan if diet.gaps else -1)
+    counts = np.bincount(recode(column, levels) + 1, minlength=len(levels) + 1)[1:]
+    return partial(
+        _indicators, levels[np.sort(np.argsort(-counts, kind="stable")[:_MOST_INDICATORS])]
+    )
+
+
+def _number_reader(column: pd.Series) -> Callable[[pd.Series], Array] | None:
+    """How to read a column of numbers, durations or dates. None for any other column."""
+    if column.dtype == "category":
+        return None
+    held = pd.api.types.infer_dtype(column)
+    if column.dtype.kind in "biuf" or held in (
+        *("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"),
+    ):
+        return _plain_numbers
+    if held.startswith("timedelta"):
+        return lambda durations: (pd.to_timedelta(durations) / _DAY).to_numpy(np.float64)
+    if held.startswith(("date", "period")) or (held == "string" and _holds_iso_dates(column)):
+        # Days since the first date: boosters work in float32, which would round a timestamp.
+        start = _dates(column).min()
+        return lambda dates: ((_dates(dates) - start) / _DAY).to_numpy(np.float64)
+    return None
+
+
+def _holds_iso_dates(column: pd.Series) -> bool:
+    values = column.dropna()
+    return bool(
+        len(values) and _ISO_DATE.fullmatch(values.iloc[0]) and _dates(values).notna().all()
+    )
+
+
+def _dates(column: pd.Series) -> pd.Series:
+    if isinstance(column.dtype, pd.PeriodDtype):
+        column = column.dt.start_time
+    return pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
+
+
+def _plain_numbers(column: pd.Series) -> Array:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
+        return column.to_numpy()
+    return column.to_numpy(np.float64, na_value=np.nan)
+
+
+def _median(values: Array) -> float:
+    known = values[np.isfinite(values)]
+    return float(np.median(known)) if len(known) else 0.0
+
+
+def _numbers(
+    read: Callable[[pd.Series], Array], fill: float, infinities: bool, column: pd.Series
+) -> Array:
+    values = read(column)
+    if infinities or (known := np.isfinite(values)).all():
+        return values
+    return np.where(known, values, fill)
+
+
+def _fill_matrix(X: Table, fill: Array) -> Table:
+    if not sparse.issparse(X):
+        return np.where(np.isfinite(X), X, fill.astype(X.dtype))
+    X = X.copy()
+    X.data[~np.isfinite(X.data)] = 0
+    return X
+
+
+def _levels(column: pd.Series) -> pd.Index:
+    """The texts of the values that occur, in the order of the user's categories or else sorted."""
+    if column.dtype == "category":
+        texts = [text_of(level) for level in column.cat.remove_unused_categories().cat.categories]
+    else:
+        texts = sorted(text_of(value) for value in column.dropna().unique())
+    return pd.Index(texts, dtype=object).unique()
+
+
+def _untouched(column: pd.Series) -> pd.Series:
+    return column.astype(object).fillna("")
+
+
+def _strings(column: pd.Series) -> Any:
+    levels = _levels(column).insert(0, "").unique()  # A gap is the empty string.
+    return pd.Categorical.from_codes(np.maximum(recode(column, levels), 0), levels)
+
+
+def _categories(levels: pd.Index, column: pd.Series) -> Any:
+    # Every table gets the same numbered levels, so no library has to match them up by name.
+    return pd.Categorical.from_codes(recode(column, levels), pd.Index(np.arange(len(levels) or 1)))
+
+
+def _codes(levels: pd.Index, gap: float, column: pd.Series) -> Array:
+    codes = recode(column, levels)
+    return np.where(codes < 0, gap, codes)
+
+
+def _indicators(levels: pd.Index, column: pd.Series) -> Array:
+    return np.asarray(recode(column, levels)[:, None] == np.arange(len(levels)), np.float32)

@@ -1,0 +1,84 @@
+"""Seeds, thread counts and costs of an estimator and all that is inside it."""
+
+from math import log2
+from numbers import Integral
+from typing import Any
+
+from kstack.models.anatomy import library_of, parts
+from kstack.models.boosters import booster_for
+
+_THREADED = ("sklearn.ensemble._forest", "sklearn.neighbors")
+# These spend their time outside the GIL and keep no global state. Not among them: libsvm and
+# liblinear, which share one random generator, and estimators that loop in Python.
+_THREAD_SAFE = tuple(
+    f"sklearn.{module}"
+    for module in (
+        *("compose", "dummy", "ensemble._forest", "ensemble._hist", "impute._base", "linear_model"),
+        *(
+            "model_selection._split",
+            "naive_bayes",
+            "neighbors",
+            "pipeline",
+            "preprocessing",
+            "tree",
+        ),
+    )
+)
+
+
+def plan_seeds(estimator: Any, seed: int, repeat: int) -> list[tuple[Any, str, int]]:
+    """Which parts to seed, under which name and with what, for one of a member's seeds."""
+    plan = []
+    for part in parts(estimator):
+        if booster := booster_for(part):
+            name, own = booster.setting(part, booster.seed_names)
+        elif hasattr(part, "random_state"):
+            name, own = "random_state", part.random_state
+        else:
+            continue
+        # A string is scikit-learn's mark of a deprecated parameter that was left unset.
+        if own is None or isinstance(own, str) or repeat:
+            plan.append((part, name, (int(own) if isinstance(own, Integral) else seed) + repeat))
+    return plan
+
+
+def configure(estimator: Any, seed: int, repeat: int, threads: int) -> None:
+    """Seed a fresh copy, and keep it quiet and within its share of the cores."""
+    for part, name, value in plan_seeds(estimator, seed, repeat):
+        if booster_for(part):
+            part.set_params(**{name: value})
+        else:
+            setattr(part, name, value)
+    for part in parts(estimator):
+        if booster := booster_for(part):
+            booster.configure(part, threads)
+        elif type(part).__module__.startswith(_THREADED) and hasattr(part, "n_jobs"):
+            part.n_jobs = threads
+        elif isinstance(getattr(part, "n_jobs", None), Integral):
+            # A wrapper's workers would multiply with the threads of what it wraps.
+            part.n_jobs = threads if len(list(parts(part))) == 1 else 1
+
+
+def suits_threads(estimator: Any) -> bool:
+    """Whether several copies can be fitted side by side in one process."""
+    return all(
+        library_of(part) in ("xgboost", "lightgbm", "catboost", "kstack")
+        or (
+            type(part).__module__.startswith(_THREAD_SAFE)
+            and getattr(part, "solver", None) != "liblinear"
+        )
+        for part in parts(estimator)
+    )
+
+
+def guess_seconds(estimator: Any, n_rows: int, n_columns: int, n_outputs: int) -> float:
+    """The order of magnitude of one fit on one core. Only the schedule depends on it."""
+    cells, seconds = n_rows * n_columns, 0.0
+    for part in parts(estimator):
+        if booster := booster_for(part):
+            seconds += booster.rounds(part) * n_outputs * (1e-3 + 2e-9 * cells)
+        elif isinstance(trees := getattr(part, "n_estimators", None), Integral):
+            seconds += int(trees) * (1e-3 + 2e-8 * n_rows * log2(n_rows) * n_columns**0.5)
+        else:
+            seconds += 1e-7 * cells
+    return seconds
