@@ -1,0 +1,1 @@
+"""Running levels: fingerprints, the cache, units of work and the pool."""

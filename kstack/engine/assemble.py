@@ -1,0 +1,92 @@
+"""From the fits of a member's seeds and folds to its `Predictions`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kstack.problem.folds import Folds
+from kstack.problem.inputs import Inputs
+from kstack.problem.job import Fit, Job
+from kstack.problem.kinds import TAKES
+from kstack.problem.predictions import Predictions
+from kstack.problem.types import Array, Kind
+
+
+@dataclass(frozen=True)
+class Harvest:
+    """All the fits of one job."""
+
+    job: Job
+    #: For each split, one fit for each seed.
+    by_split: Sequence[Sequence[Fit]]
+    refits: Sequence[Fit]
+
+    @property
+    def fold_fits(self) -> list[Fit]:
+        return [fit for fits in self.by_split for fit in fits]
+
+    def arrays(self, folds: Folds) -> list[Array]:
+        """The out-of-fold predictions, the test predictions, and then each split's own."""
+        own = [_mean([fit.valid for fit in fits]) for fits in self.by_split]
+        total = np.zeros((folds.n_rows, *own[0].shape[1:]))
+        for (_, valid), values in zip(folds.splits, own, strict=True):
+            total[valid] += values
+        times = np.where(folds.times_validated, folds.times_validated, np.nan)
+        test = _mean([fit.test for fit in self.refits or self.fold_fits])
+        arrays = [(total.T / times).T, test, *own]
+        return [np.expm1(array) for array in arrays] if self.job.log else arrays
+
+
+def assemble(
+    name: str, harvests: Sequence[Harvest], inputs: Inputs, *, fitted: bool, notes: Sequence[str]
+) -> Predictions:
+    """Average over seeds and folds, and put the targets side by side."""
+    problem, folds = inputs.problem, inputs.folds
+    fits = [fit for harvest in harvests for fit in (*harvest.fold_fits, *harvest.refits)]
+    kind: Kind = "margin" if any(fit.kind == "margin" for fit in fits) else fits[0].kind
+    oof, test, *own = (
+        parts[0] if len(parts) == 1 else np.column_stack(parts)
+        for parts in zip(*(harvest.arrays(folds) for harvest in harvests), strict=True)
+    )
+    if problem.task == "multiclass" and kind == "probability":
+        # Boosters answer in float32, whose rows miss 1 by enough for scikit-learn to complain.
+        oof, test = oof / oof.sum(axis=1, keepdims=True), test / test.sum(axis=1, keepdims=True)
+    notes = list(notes)
+    if kind not in TAKES[problem.metric.needs]:
+        notes.append(f"{kind}s have no {problem.metric.name}")
+    if any(fit.details.get("converged") is False for fit in fits):
+        notes.append("did not converge")
+    return Predictions(
+        name=name,
+        oof=oof,
+        test=None if problem.X_test is None else test,
+        kind=kind,
+        problem=problem,
+        folds=folds,
+        source="fitted" if fitted else "cached",
+        threshold=next(fit.threshold for fit in fits if fit.kind == kind),
+        weights=_weights(harvests, inputs),
+        seconds=sum(fit.seconds for fit in dict.fromkeys(fits)),
+        notes=tuple(notes),
+        by_split=own if folds.times_validated.max() > 1 else None,
+    )
+
+
+def _mean(arrays: Sequence[Array]) -> Array:
+    total = np.zeros(arrays[0].shape)
+    for array in arrays:
+        total += array
+    return total / len(arrays)
+
+
+def _weights(harvests: Sequence[Harvest], inputs: Inputs) -> pd.Series | None:
+    fits = [fit for harvest in harvests for fit in harvest.refits or harvest.fold_fits]
+    weights: list[Any] = [fit.details.get("weights") for fit in fits]
+    if None in weights:
+        return None
+    return pd.Series(
+        np.mean(weights, axis=0), [member.name for member in inputs.below], name="weight"
+    )

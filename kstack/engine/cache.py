@@ -1,0 +1,185 @@
+"""The cache: one checksummed entry for each fit, and a record of each member's last run.
+
+docs/cache.md describes the format.
+"""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from math import prod
+from pathlib import Path
+from typing import Any, Self, get_args
+
+import numpy as np
+
+from kstack.engine.store import DATABASE, Store
+from kstack.messages import KstackError, suggest
+from kstack.problem.job import Fit
+from kstack.problem.types import Kind
+
+FORMAT = 1
+_FIT, _MEMBER = "fit/", "member/"
+_DTYPES = {name: np.dtype(name) for name in ("<f4", "<f8")}
+
+
+class DamagedError(Exception):
+    """An entry is not what was written."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One stored fit, as `kstack cache` shows it."""
+
+    key: str
+    #: The member that it was fitted for; None if the entry is damaged.
+    member: str | None
+    size: int
+    seconds: float
+    #: The members whose last run used it.
+    users: frozenset[str]
+
+
+class Cache:
+    """A cache folder, open for the length of a ``with`` block."""
+
+    def __init__(self, folder: Path, *, create: bool = True) -> None:
+        if not create and not (folder / DATABASE).exists():
+            raise KstackError(f"There is no kstack cache in {folder}. Name one with --cache.")
+        self._store = Store(folder)
+        version = self._store.get("format")
+        if version is None:
+            self._store.set("format", b"%d" % FORMAT)
+        elif version != b"%d" % FORMAT:
+            self._store.close()
+            raise KstackError(
+                f"The cache {folder} has format {version[:20].decode(errors='replace')!r}, and "
+                f"this kstack reads format {FORMAT}. Upgrade kstack, or use another folder."
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._store.close()
+
+    def load(self, key: str) -> Fit | None:
+        """The fit under ``key``, or None. Raises `DamagedError` if it is there but not whole."""
+        if (found := self._read(_FIT + key)) is None:
+            return None
+        try:
+            return _unpack(*found)
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise DamagedError from error
+
+    def save(self, key: str, fit: Fit, member: str) -> None:
+        arrays = [np.ascontiguousarray(a, a.dtype.newbyteorder("<")) for a in (fit.valid, fit.test)]
+        header = {
+            "member": member,
+            "kind": fit.kind,
+            "threshold": fit.threshold,
+            "details": fit.details,
+            "seconds": fit.seconds,
+            "arrays": [(array.dtype.str, array.shape) for array in arrays],
+        }
+        self._write(_FIT + key, header, b"".join(array.tobytes() for array in arrays))
+
+    def last_run(self, member: str) -> dict[str, Any] | None:
+        """What a member of this name was at its last run. It only ever explains, or lists."""
+        try:
+            found = self._read(_MEMBER + member)
+        except DamagedError:
+            return None
+        return found[0] if found else None
+
+    def record_run(self, member: str, record: dict[str, Any]) -> None:
+        self._write(_MEMBER + member, record, b"")
+
+    def entries(self) -> list[Entry]:
+        """Every stored fit."""
+        users: dict[str, set[str]] = {}
+        for name in self._store.keys(_MEMBER):
+            member = name.removeprefix(_MEMBER)
+            keys = (self.last_run(member) or {}).get("keys")
+            for key in keys if isinstance(keys, list) else ():
+                users.setdefault(_FIT + str(key), set()).add(member)
+        entries = []
+        for key in self._store.keys(_FIT):
+            value = self._store.get(key) or b""
+            try:
+                header, _ = _unseal(key, value)
+                owner, seconds = str(header["member"]), float(header["seconds"])
+            except (DamagedError, KeyError, TypeError, ValueError):
+                owner, seconds = None, 0.0
+            entries.append(Entry(key, owner, len(value), seconds, frozenset(users.get(key, ()))))
+        return entries
+
+    def prune(self, members: Collection[str], *, outdated: bool, dry_run: bool) -> Sequence[Entry]:
+        """Remove the fits of some members, or of all, and return them.
+
+        A fit that another member's last run used stays. Under ``outdated``, so does one that
+        any member's last run used.
+        """
+        entries = self.entries()
+        known = {entry.member for entry in entries if entry.member}.union(
+            *(e.users for e in entries)
+        )
+        for name in members:
+            if name not in known:
+                raise KstackError(
+                    f"The cache has no member {name!r}. {suggest(name, sorted(known))}"
+                )
+        named: set[str | None] = {*members} or {*known, None}
+        doomed = [
+            entry
+            for entry in entries
+            if (entry.member in named or entry.users & named)
+            and not (entry.users if outdated else entry.users - named)
+        ]
+        if not dry_run:
+            for entry in doomed:
+                self._store.delete(entry.key)
+            for name in () if outdated else members or known:
+                self._store.delete(_MEMBER + name)
+        return doomed
+
+    def _read(self, key: str) -> tuple[dict[str, Any], bytes] | None:
+        value = self._store.get(key)
+        return None if value is None else _unseal(key, value)
+
+    def _write(self, key: str, header: dict[str, Any], payload: bytes) -> None:
+        body = json.dumps({"format": FORMAT, **header}).encode() + b"\n" + payload
+        self._store.set(key, _checksum(key, body) + body)
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    # The key is part of it, so that one entry cannot pass for another.
+    checksum = sha256(key.encode())
+    checksum.update(body)
+    return checksum.digest()
+
+
+def _unseal(key: str, value: bytes) -> tuple[dict[str, Any], bytes]:
+    checksum, body = value[:32], value[32:]
+    if checksum != _checksum(key, body):
+        raise DamagedError
+    text, _, payload = body.partition(b"\n")
+    try:
+        header = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DamagedError from error
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise DamagedError
+    return header, payload
+
+
+def _unpack(header: dict[str, Any], payload: bytes) -> Fit:
+    (dtype, shape), (test_dtype, test_shape) = header["arrays"]
+    valid = np.frombuffer(payload, _DTYPES[dtype], prod(map(int, shape))).reshape(shape)
+    test = np.frombuffer(payload, _DTYPES[test_dtype], offset=valid.nbytes).reshape(test_shape)
+    if header["kind"] not in get_args(Kind) or not (
+        np.isfinite(valid).all() and np.isfinite(test).all()
+    ):
+        raise DamagedError
+    threshold, seconds = float(header["threshold"]), float(header["seconds"])
+    return Fit(valid, test, header["kind"], threshold, dict(header["details"]), seconds)

@@ -1,0 +1,287 @@
+"""Fingerprints of estimators, code and tables: equal for equal things, in any process."""
+
+import copyreg
+import enum
+import functools
+import logging
+import pickle
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import sha256
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from kstack.engine import bytecode
+from kstack.engine.origins import library_of, version_of
+
+#: Estimator parameters that change no prediction.
+_INERT = frozenset(
+    {"n_jobs", "nthread", "nthreads", "num_thread", "num_threads", "thread_count"}
+    | {"verbose", "verbosity", "verbose_eval", "silent", "logging_level"}
+    | {"allow_writing_files", "train_dir"}
+)
+#: Where XGBoost and LightGBM keep the parameters that their signatures do not list.
+_MORE_PARAMETERS = ("kwargs", "_other_params")
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
+
+
+class UnreadableError(Exception):
+    """Something has state that cannot be read, so no key can be sure to cover it."""
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a value is, in three parts, so that a change can be put down to one of them."""
+
+    #: The values, and the names of the classes and functions.
+    parameters: str
+    #: The user's own code, with the helpers and globals that it uses. Empty if there is none.
+    code: str
+    libraries: dict[str, str]
+    #: The user's modules that the code comes from.
+    modules: frozenset[str]
+
+
+def fingerprint(value: Any) -> Fingerprint:
+    """Read a value and everything that it refers to."""
+    reader = _Reader()
+    try:
+        reader.read(value)
+    except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+        raise UnreadableError(str(error)) from error
+    return Fingerprint(
+        reader.values.hexdigest(),
+        reader.code.hexdigest() if reader.modules else "",
+        {name: version for name in sorted(reader.libraries) if (version := version_of(name))},
+        frozenset(reader.modules),
+    )
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.values, self.code = sha256(), sha256()
+        self.sink = self.values
+        self.libraries: set[str] = set()
+        self.modules: set[str] = set()
+        #: Objects that are being read, which only a cycle leads back to.
+        self.open: dict[int, int] = {}
+        #: Code that has been read, held so that its id is not reused.
+        self.known: dict[int, tuple[int, Any]] = {}
+
+    def write(self, *words: object) -> None:
+        self.sink.update(repr(words).encode())
+
+    def read(self, value: Any) -> None:
+        if type(value) in _ATOMS:
+            self.write(value)
+        elif id(value) in self.open:
+            self.write("cycle", len(self.open) - self.open[id(value)])
+        else:
+            self.open[id(value)] = len(self.open)
+            self._read_object(value)
+            del self.open[id(value)]
+
+    def _read_object(self, value: Any) -> None:
+        if type(value) in (list, tuple):
+            self.write(type(value).__name__, len(value))
+            for item in value:
+                self.read(item)
+        elif type(value) in (dict, MappingProxyType):
+            # The order counts, since code may loop over it.
+            self.write("dict")
+            self.read(list(value.items()))
+        elif isinstance(value, set | frozenset):
+            self.write("set")
+            self.read(sorted(value, key=lambda item: fingerprint(item).parameters))
+        elif isinstance(value, np.generic):
+            self.write(value.dtype.str, value.tobytes())
+        elif type(value) in (np.ndarray, np.memmap):
+            self._read_array(value)
+        elif isinstance(value, pd.DataFrame):
+            self.write("frame")
+            self.read(
+                [value.index, *(column.reset_index(drop=True) for _, column in value.items())]
+            )
+        elif isinstance(value, pd.Series):
+            self.read(("series", value.name, value.index))
+            self._read_column(value)
+        elif isinstance(value, pd.RangeIndex):
+            self.write("rows", value.start, value.stop, value.step)
+        elif isinstance(value, pd.Index):
+            self.read(("index", list(value.names)))
+            self._read_column(pd.Series(value.to_flat_index()))
+        elif sparse.issparse(value):
+            rows = sparse.csr_matrix(value).sorted_indices()
+            self.read((rows.shape, rows.data, rows.indices.astype(int), rows.indptr.astype(int)))
+        elif isinstance(value, type | FunctionType | ModuleType):
+            self._read_named(value)
+        elif isinstance(value, CodeType):
+            self.read(bytecode.steps(value))
+        else:
+            self._read_instance(value)
+
+    def _read_array(self, array: Any) -> None:
+        self.write("array", str(array.dtype), array.shape)
+        if array.dtype.hasobject or array.dtype.names or array.dtype.kind == "T":
+            self.read(array.tolist())
+            return
+        if array.dtype.kind == "f" and (gaps := np.isnan(array)).any():
+            array = np.where(gaps, np.nan, array)  # A NaN has many bit patterns.
+        self.sink.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def _read_column(self, column: pd.Series) -> None:
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            self.read((column.cat.ordered, column.cat.categories, column.cat.codes.to_numpy()))
+        elif column.dtype.kind in "mM":
+            # Whole seconds and the rest, which do not depend on the unit that they are held in.
+            self.write(column.dtype.kind, str(getattr(column.dtype, "tz", None)))
+            times = np.asarray(column.values)
+            seconds = times.astype(f"{times.dtype.kind}8[s]")
+            self.read((seconds, (times - seconds).astype("m8[ns]")))
+        elif isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+            self._read_array(column.to_numpy())
+        elif column.dtype.kind != "O" or pd.api.types.infer_dtype(column) in ("string", "boolean"):
+            codes, values = pd.factorize(column)
+            self.write(column.dtype.kind, values.tolist())
+            self._read_array(codes)
+        else:
+            self.read(column.tolist())
+
+    def _read_instance(self, value: Any) -> None:
+        cls = type(value)
+        if isinstance(value, MethodType):
+            self.read((value.__self__, value.__func__))
+        elif isinstance(value, BuiltinFunctionType):
+            self._note_library(value.__module__)
+            owner = None if isinstance(value.__self__, ModuleType) else value.__self__
+            self.read((value.__module__, value.__qualname__, owner))
+        elif isinstance(value, property):
+            self.read((value.fget, value.fset))
+        elif isinstance(value, functools.cached_property):
+            self.read(value.func)
+        elif isinstance(value, enum.Enum):
+            self.read((cls, value.name, value.value))
+        elif isinstance(value, logging.Logger) or any(
+            value is one for one in (sys.stdout, sys.stderr)
+        ):
+            self.write("output")
+        elif isinstance(value, staticmethod | classmethod):
+            self.read((cls, value.__func__))
+        elif callable(value) and library_of(cls.__module__) and hasattr(value, "__wrapped__"):
+            self.read((cls, value.__wrapped__))  # As made by lru_cache or Numba.
+        else:
+            self._read_state(value)
+
+    def _read_state(self, value: Any) -> None:
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            self._note_library(getattr(value, "__module__", None))
+            self.read((type(value), reduced))
+            return
+        build, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        if isinstance(state, dict):
+            if hasattr(value, "get_params"):
+                state = dict(state)
+                for name in _MORE_PARAMETERS:
+                    if isinstance(state.get(name), dict):
+                        state |= state.pop(name)
+                state = {name: item for name, item in state.items() if name not in _INERT}
+            state = sorted(state.items(), key=lambda item: str(item[0]))
+        self.read((type(value), build, arguments, state, list(items or ()), list(pairs or ())))
+
+    def _note_library(self, module: str | None) -> bool:
+        if library := library_of(module):
+            self.libraries.add(library)
+        return library is not None
+
+    def _read_named(self, value: Any, attributes: Collection[str] | None = None) -> None:
+        """Read a class, a function or a module: a library's by name, and the user's in full."""
+        if isinstance(value, FunctionType):
+            # A decorator copies __module__, so it does not tell whose code this is.
+            module, name = value.__globals__.get("__name__", "__main__"), value.__code__.co_qualname
+        elif isinstance(value, ModuleType):
+            module = name = value.__name__
+        else:
+            module, name = value.__module__, value.__qualname__
+        if self._note_library(module):
+            self.write(module, name)
+            if isinstance(value, FunctionType) and not _is_importable(value):
+                self._read_closure(value)  # A library made it for the user, as a decorator does.
+            return
+        self.write(name.rpartition(".")[2])
+        self.modules.add(module)
+        with self._as_code():
+            if isinstance(value, ModuleType):
+                self._read_namespace(vars(value), attributes)
+            elif id(value) in self.known:
+                self.write("known", self.known[id(value)][0])
+            else:
+                self.known[id(value)] = len(self.known), value
+                (self._read_class if isinstance(value, type) else self._read_function)(value)
+
+    @contextmanager
+    def _as_code(self) -> Iterator[None]:
+        before, self.sink = self.sink, self.code
+        yield
+        self.sink = before
+
+    def _read_function(self, function: Any) -> None:
+        self.read(
+            (function.__code__, function.__defaults__, function.__kwdefaults__, vars(function))
+        )
+        self._read_closure(function)
+        reach = bytecode.reach(function)
+        for name, value in sorted(reach.values.items()):
+            if not name.startswith("__"):
+                self._read_member(name, value, None if name in reach.whole else reach.attributes)
+
+    def _read_closure(self, function: FunctionType) -> None:
+        self.read([_content(cell) for cell in function.__closure__ or ()])
+
+    def _read_class(self, cls: Any) -> None:
+        self.read(cls.__bases__)
+        self._read_namespace(vars(cls), None)
+
+    def _read_namespace(self, namespace: Any, attributes: Collection[str] | None) -> None:
+        for name, value in sorted(namespace.items()):
+            bookkeeping = name.startswith(("__", "_abc_")) and not callable(value)
+            if not bookkeeping and (attributes is None or name in attributes):
+                self._read_member(name, value, attributes)
+
+    def _read_member(self, name: str, value: Any, attributes: Collection[str] | None) -> None:
+        self.write(name)
+        if isinstance(value, ModuleType) and id(value) not in self.open:
+            # Of a module, only what the function names: the rest may be edited freely.
+            self.open[id(value)] = len(self.open)
+            self._read_named(value, attributes)
+            del self.open[id(value)]
+        else:
+            self.read(value)
+
+
+def _is_importable(value: Any) -> bool:
+    found: Any = sys.modules.get(value.__module__) if library_of(value.__module__) else None
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def _content(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has not been assigned yet.
+        return None

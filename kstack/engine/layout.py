@@ -1,0 +1,141 @@
+"""The levels of a stack: which members there are, and what each level sees."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from kstack.combiners.base import Combiner
+from kstack.messages import KstackError, count, some, suggest
+from kstack.models.anatomy import last_step
+from kstack.models.model import Model
+from kstack.problem.folds import Folds
+
+Member: TypeAlias = Model | Combiner
+
+
+@dataclass(frozen=True)
+class Level:
+    """One level. Without ``inputs``, it sees all the members of the level below."""
+
+    members: Mapping[str, Member]
+    inputs: tuple[str, ...] | None = None
+    passthrough: bool = False
+    #: Its own folds, or how many to make.
+    cv: Folds | int | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The levels, numbered from 1. A change returns a new layout, or fails harmlessly."""
+
+    levels: tuple[Level, ...] = ()
+
+    def __iter__(self) -> Iterator[tuple[int, Level]]:
+        return enumerate(self.levels, 1)
+
+    def __len__(self) -> int:
+        return len(self.levels)
+
+    def __getitem__(self, number: int) -> Level:
+        if number not in range(1, len(self) + 1):
+            raise KstackError(
+                f"There is no level {number!r}: the stack has {count(len(self), 'level')}, "
+                "numbered from 1. Add one with add_level()."
+            )
+        return self.levels[number - 1]
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        """The level of each member."""
+        return {name: number for number, level in self for name in level.members}
+
+    def number_of(self, name: str) -> int:
+        if name not in self.numbers:
+            hint = suggest(name, self.numbers) if self.numbers else "Call add_level() first."
+            raise KstackError(f"The stack has no member {name!r}. {hint}")
+        return self.numbers[name]
+
+    def place_for(self, members: Mapping[str, Member]) -> int:
+        """The level with exactly these names, as when a cell is run twice; or else a new one."""
+        same = (number for number, level in self if set(level.members) == set(members))
+        return next(same, len(self) + 1)
+
+    def seen_by(self, number: int) -> Sequence[str]:
+        """The names of the members that a level learns from."""
+        inputs = self[number].inputs
+        if inputs is None:
+            return list(self[number - 1].members) if number > 1 else []
+        lower = [name for name, level in self.numbers.items() if level < number]
+        for name in inputs:
+            if name not in lower:
+                hint = suggest(name, lower) if lower else "Level 1 sees only the features."
+                raise KstackError(
+                    f"inputs= of level {number} names {name!r}, which is on no lower level. {hint}"
+                )
+        return inputs
+
+    def with_level(self, number: int, level: Level) -> "Layout":
+        """Replace a level, or add the next one."""
+        if number != len(self) + 1:
+            self[number]
+        taken = {n: at for n, at in self.numbers.items() if n in level.members and at != number}
+        if taken:
+            at = min(taken.values())
+            raise KstackError(
+                f"Level {at} already has {some([n for n in taken if taken[n] == at])}. To replace "
+                f"members there, pass level={at}; otherwise choose other names."
+            )
+        return Layout((*self.levels[: number - 1], level, *self.levels[number:]))
+
+    def with_member(self, number: int, name: str, member: Member) -> "Layout":
+        level = Level({}) if number == len(self) + 1 else self[number]
+        return self.with_level(number, replace(level, members={**level.members, name: member}))
+
+    def without(self, name: str) -> "Layout":
+        """Drop a member, also from any inputs, and any level that this leaves empty at the top."""
+        self.number_of(name)
+        levels = [
+            replace(
+                level,
+                members={own: member for own, member in level.members.items() if own != name},
+                inputs=level.inputs and tuple(own for own in level.inputs if own != name),
+            )
+            for level in self.levels
+        ]
+        while levels and not levels[-1].members:
+            levels.pop()
+        return Layout(tuple(levels))
+
+
+def as_member(name: str, model: Any) -> Member:
+    """What was passed for one member."""
+    if not isinstance(name, str) or not name:
+        raise KstackError(f"A member's name must be text, and {name!r} is not.")
+    if isinstance(model, Model) and isinstance(model.estimator, Combiner):
+        raise KstackError(f"{name!r} is a combiner inside a Model. Pass the combiner as it is.")
+    return model if isinstance(model, Model | Combiner) else Model(model)
+
+
+def as_members(models: Any) -> dict[str, Member]:
+    """What was passed for a level. The members of a list are named after their classes."""
+    if isinstance(models, Mapping):
+        models = list(models.items())
+    elif not isinstance(models, list | tuple):
+        models = [models]
+    if not models:
+        raise KstackError("A level needs at least one member.")
+    members: dict[str, Member] = {}
+    for item in models:
+        name, model = item if isinstance(item, tuple) else (_free_name(item, members), item)
+        if name in members:
+            raise KstackError(f"Two members are called {name!r}. Rename one.")
+        members[name] = as_member(name, model)
+    return members
+
+
+def _free_name(model: Any, taken: Mapping[str, Member]) -> str:
+    estimator = last_step(model.estimator if isinstance(model, Model) else model)
+    base = re.sub(r"(?<=.)(Classifier|Regressor)$", "", type(estimator).__name__).lower()
+    names = (base if k == 1 else f"{base}_{k}" for k in range(1, len(taken) + 2))
+    return next(name for name in names if name not in taken)
