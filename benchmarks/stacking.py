@@ -163,25 +163,23 @@ def compare(rows, repeats, edits):
         peers = list(CONTENDERS)[2:]
         fastest = min(peers, key=took.get)
 
+        def show(name, seconds, remark=""):
+            print(f"  {name:24}{seconds:8.2f} s  {remark}")
+
         print(f"\n{rows:,} rows, {CORES} cores, median of {repeats}")
-        print(f"  {'floor':24}{took['floor']:8.2f} s")
+        show("floor", took["floor"])
         for name in ("kstack", *peers):
-            ratio = took[name] / took["floor" if name == "kstack" else "kstack"]
-            versus = "the floor" if name == "kstack" else "kstack's time"
-            print(
-                f"  {name:24}{took[name]:8.2f} s  {ratio:5.2f}x {versus}, test AUC {runs[name][0]['auc']:.4f}"
-            )
-        workers = max(run["workers"] for run in runs["rerun"])
-        print(
-            f"  {'unchanged rerun':24}{took['rerun']:8.2f} s  {took[fastest] / took['rerun']:.0f}x faster than {fastest}; {workers} workers"
-        )
+            versus = "floor" if name == "kstack" else "kstack"
+            ratio, auc = took[name] / took[versus], runs[name][0]["auc"]
+            show(name, took[name], f"{ratio:.2f}x the time of {versus}; test AUC {auc:.4f}")
+        ratio, workers = took[fastest] / took["rerun"], max(r["workers"] for r in runs["rerun"])
+        show("unchanged rerun", took["rerun"], f"{ratio:.0f}x faster; {workers} workers started")
         if edits:
             own, theirs = (
                 in_fresh_process(name, rows, cache, True)["seconds"] for name in ("kstack", fastest)
             )
-            print(
-                f"  {'ten edits':24}{own:8.2f} s  {theirs / own:.2f}x faster than {fastest} ({theirs:.1f} s)"
-            )
+            show("ten edits", own, f"{theirs / own:.2f}x faster than {theirs:.1f} s")
+        print(f"  The last lines are against the fastest peer: {fastest}.")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,9 @@ def run(
 ) -> None:
     """Fit the default recipe on a competition FOLDER and write a submission."""
     from kstack import Stack, presets
+    from kstack.problem.files import check_writable
 
+    check_writable(out)
     stack = Stack.from_folder(
         folder, target=list(target) or None, id=id_, cache=cache_folder, **options
     )

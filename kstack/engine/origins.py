@@ -21,6 +21,8 @@ _PACKAGES = (
 def library_of(module_name: str | None) -> str | None:
     """The library that a module belongs to; None for a script, a notebook or the user's module."""
     top = (module_name or "builtins").partition(".")[0]
+    if top.startswith("_cython_"):  # The type of a compiled function, which has no file.
+        return "builtins"
     if top == "kstack" or top in sys.builtin_module_names:
         return top
     module = sys.modules.get(module_name or "") or sys.modules.get(top)

@@ -11,8 +11,9 @@ from kstack.exchange.sample import Sample, class_columns
 from kstack.messages import KstackError, notice, some
 from kstack.problem.columns import names_in
 from kstack.problem.files import PARQUET, find_column, read_header
-from kstack.problem.ids import as_text, text_of
+from kstack.problem.ids import as_text
 from kstack.problem.intake import read_tables
+from kstack.problem.target import make_target
 from kstack.problem.types import FilePath, Table
 
 #: Of several copies of one table, the first of these is read.
@@ -123,21 +124,25 @@ def _find_target(train: pd.DataFrame, spare: Sequence[str], sample: Sample | Non
     raise KstackError(f"Cannot tell which column is the target. {hint} Pass target= (--target).")
 
 
-def _implied_metric(sample: Sample, id: Any, target: pd.Series) -> str | None:
+def _implied_metric(sample: Sample, id: Any, column: pd.Series) -> str | None:
     """A metric whose submissions look like the sample, where the default's would not."""
-    answers, labels = sample.answers(id), {text_of(label) for label in target.dropna().unique()}
+    answers = sample.answers(id)
     if len(answers) > 1:
-        return "logloss" if len(labels) > 2 else None
+        return "logloss" if column.nunique() > 2 else None
+    target = make_target(column.dropna(), None, None)
+    if target.task == "regression":
+        return None
+    labels, numbers = set(as_text(target.labels)), target.labels.dtype.kind in "iuf"
     cells = as_text(sample.table[answers[0]].dropna().unique())
     words = [cell.split() for cell in cells]
-    if len(cells) and set(cells) <= labels:
-        # A placeholder is one number throughout. Text, or two classes in turn, can only be labels.
-        if (
-            not pd.api.types.is_numeric_dtype(target)
-            or target.dtype == bool
-            or len(labels) == len(cells) == 2
-        ):
-            return "accuracy"
-    elif words and all(len(one) > 1 and set(one) <= labels for one in words):
+    if (
+        words
+        and all(len(one) > 1 and set(one) <= labels for one in words)
+        and cells[0] not in labels
+    ):
         return f"map@{max(map(len, words))}"
-    return None
+    if target.task == "multiclass":
+        return "rmse" if numbers and not set(cells) <= labels else "accuracy"
+    # One number throughout is a placeholder. Text, or both classes in turn, can only be labels.
+    shown = len(labels.intersection(cells))
+    return "accuracy" if shown == len(cells) and shown > numbers else None

@@ -83,11 +83,11 @@ class Learner:
     def fit_last(self, train: Part, fit_params: dict[str, Any]) -> None:
         X, y, weights = train
         if not takes_raw_table(self.estimator):
-            trees = any(
-                type(p).__module__.startswith(_TREES) or booster_for(p) for p in parts(self.last)
-            )
+            boosted = any(map(booster_for, parts(self.last)))
+            trees = any(type(part).__module__.startswith(_TREES) for part in parts(self.last))
             diet = Diet(
-                "code" if trees else "indicators",
+                "code" if trees or boosted else "indicators",
+                plain_names=boosted,
                 gaps=takes_gaps(self.last),
                 categories=getattr(self.last, "categorical_features", None) == "from_dtype",
             )

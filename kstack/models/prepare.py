@@ -108,7 +108,8 @@ def _encoder(column: pd.Series, diet: Diet) -> Encoder:
         return _untouched
     to_numbers = None if column.name in diet.categorical else _number_reader(column)
     if to_numbers is not None:
-        fill = np.nan if diet.gaps else _median(to_numbers(column))
+        # A column with no values at all breaks some estimators that otherwise take gaps.
+        fill = np.nan if diet.gaps and column.notna().any() else _median(to_numbers(column))
         return partial(_numbers, to_numbers, fill, diet.infinities)
     if diet.text == "string":
         return _strings

@@ -12,7 +12,7 @@ from zipfile import BadZipFile
 
 import pandas as pd
 
-from kstack.messages import KstackError
+from kstack.messages import KstackError, some
 from kstack.problem.types import FilePath
 
 PARQUET = (".parquet", ".pq")
@@ -66,15 +66,26 @@ def read_header(path: FilePath) -> list[str]:
 @contextmanager
 def written_atomically(path: FilePath) -> Iterator[Path]:
     """Yield a path to write to, which replaces ``path`` only once it is whole."""
+    with _draft_of(path) as draft:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(Path(path).expanduser())
+
+
+def check_writable(path: FilePath) -> None:
+    """Fail now if a file could not be written at ``path`` later."""
+    with _draft_of(path) as draft:
+        draft.touch()
+
+
+@contextmanager
+def _draft_of(path: FilePath) -> Iterator[Path]:
     final = Path(path).expanduser()
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=final.parent, prefix=".writing-") as folder:
-            draft = Path(folder, final.name)
-            yield draft
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(final)
+            yield Path(folder, final.name)
     except OSError as error:
         raise KstackError(
             f"Cannot write {path}: {error.strerror or error}. Free the space or pick another path."
@@ -113,6 +124,15 @@ def _dialect(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
     options = [{"sep": sep, "skipinitialspace": True, "index_col": False} for sep in _SEPARATORS]
     headers = [_header(file, option) for option in options]
     option, header = max(zip(options, headers, strict=True), key=lambda pair: len(pair[1]))
+    # pandas would rename a repeated column, and a second copy of the target would be a feature.
+    first = (
+        pd.read_csv(file, header=None, nrows=1, dtype=str, **option).iloc[0].dropna().str.strip()
+    )
+    if not first.is_unique:
+        raise KstackError(
+            f"{file} has several columns called {some(first[first.duplicated()].unique())}. Rename "
+            "them, or add a first line that names the columns."
+        )
     return option, {name: name.strip() for name in header}
 
 
@@ -147,8 +167,10 @@ def _read_csv(
 
     filled = frame.notna().any(axis=1)
     if not filled.all() and frame.shape[1] > 1:
-        # Spreadsheets leave rows of bare separators.
+        # Spreadsheets leave rows of bare separators, whose gaps have turned integers into floats.
         frame = frame[filled].reset_index(drop=True).infer_objects()
+        whole = [name for name, one in frame.select_dtypes(float).items() if (one % 1 == 0).all()]
+        frame = frame.astype(dict.fromkeys(whole, "int64"))
     for name in list(frame.columns):
         if _unnamed(name) and _is_row_number(frame[name]):
             del frame[name]

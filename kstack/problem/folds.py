@@ -85,7 +85,7 @@ def make_folds(cv: Any, problem: Problem, seed: int) -> Folds:
         )
     else:
         given = cv if isinstance(cv, str | pd.Series | np.ndarray) else list(cv)
-        if isinstance(given, list) and given and not np.isscalar(given[0]):
+        if isinstance(given, list) and not any(map(np.isscalar, given[:1])):
             splits = given
         else:
             splits, never = _from_column(given, problem)

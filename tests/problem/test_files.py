@@ -1,0 +1,75 @@
+import gzip
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from kstack import KstackError
+from kstack.problem.files import read_table, written_atomically
+from tests.helpers import quiet_stack
+
+CLEAN = "id,n,city,y\n007,1,Oslo,None\nNA,2,,Mild\n7,3,Lima,None\n"
+EXPECTED = [["007", 1, "Oslo", "None"], ["NA", 2, "", "Mild"], ["7", 3, "Lima", "None"]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\n\n"),
+        CLEAN.replace("\n", ",\n"),
+        "\ufeff" + CLEAN,
+        CLEAN + ",,,\n,,,\n",
+        "".join(f"{k or ''},{line}\n" for k, line in enumerate(CLEAN.splitlines())),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(text):
+    Path("t.csv.gz").write_bytes(gzip.compress(text.encode()))
+    table = read_table("t.csv.gz", verbatim=["ID"], labels=["y"])
+    assert list(table) == ["id", "n", "city", "y"]
+    assert table.fillna({"city": ""}).to_numpy().tolist() == EXPECTED
+    assert table["n"].dtype == "int64"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"My export\n" + CLEAN.encode(), "remove any title"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (b"a;b\n1,5;2\n2,25;3\n", "decimals or thousands"),
+        (b"a,b\n1,2,3\n4,5,6\n", "do not match its first line"),
+        (b"a,b,a\n1,2,3\n", "several columns called a"),
+    ],
+)
+def test_an_ambiguous_file_gets_a_message_that_names_the_cause(content, message):
+    Path("t.csv").write_bytes(content)
+    with pytest.raises(KstackError, match=message):
+        read_table("t.csv")
+
+
+def test_a_text_column_stays_text_in_a_test_file_that_looks_numeric():
+    Path("train.csv").write_text("code,y\n" + "A1,0\n007,1\n" * 5)
+    Path("test.csv").write_text("code\n007\n")
+    assert quiet_stack("train.csv", "test.csv", target="y").features(1)[1]["code"][0] == "007"
+
+
+def test_parquet_keeps_a_named_index_as_a_column():
+    pd.DataFrame({"x": [1, 2]}, index=pd.Index(["a", "b"], name="id")).to_parquet("t.parquet")
+    assert read_table("t.parquet").to_dict("list") == {"id": ["a", "b"], "x": [1, 2]}
+
+
+def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
+    def fail():
+        with written_atomically("out.csv") as draft:
+            draft.write_text("half")
+            raise OSError(28, "No space left on device")
+
+    Path("out.csv").write_text("old")
+    with pytest.raises(KstackError, match="No space left"):
+        fail()
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("out.csv", "old")]
