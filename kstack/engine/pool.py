@@ -1,6 +1,6 @@
 """Running units side by side, with the cores shared out among them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 
 from joblib import cpu_count
@@ -10,9 +10,12 @@ from kstack.engine.unit import Failure, Unit, limit_threads, perform, quietly
 from kstack.messages import KstackError, some
 from kstack.problem.job import Fit
 
-#: Workers take a second or two to start, which shorter work than this does not earn back.
-#: Longer work needs them, since only a process can be stopped in the middle of a fit.
-_SHORT_SECONDS = 20.0
+#: Guessed seconds of work in all that do not earn back the start of worker processes.
+_TRIVIAL = 5.0
+#: Guessed seconds of one fit that may be left to end by itself after Ctrl-C, as a thread must be.
+_BRIEF = 10.0
+#: More threads than this spend their time waiting for the GIL.
+_MOST_THREADS = 4
 
 
 def count_cores(n_jobs: int | None) -> int:
@@ -32,20 +35,18 @@ def run_units(
     """
     costs = {unit: unit.job.cost(len(unit.train)) for unit in units}
     waiting = {unit.key: unit for unit in sorted(units, key=lambda unit: -costs[unit])}
-    short = sum(costs.values()) < _SHORT_SECONDS * cores
-    in_threads = short and all(u.job.suits_threads() and not u.parcel.own_code for u in units)
-    pooled = [unit for unit in waiting.values() if unit.parcel.pack()]
-    workers = min(cores, len(pooled))
     with quietly():
-        if workers > 1:
-            threads = cores // workers
+        pooled = [unit for unit in waiting.values() if cores > 1 and unit.parcel.pack()]
+        for wave in _waves(pooled, costs, cores):
+            workers = min(cores, len(wave))
             parallel = Parallel(
                 workers,
-                prefer="threads" if in_threads else "processes",
+                prefer="threads" if _suit_threads(pooled, costs, workers) else "processes",
                 batch_size=1,
                 return_as="generator_unordered",
             )
-            calls = (delayed(perform)(u, threads) for u in pooled if u.member not in failed)
+            threads = cores // workers
+            calls = (delayed(perform)(u, threads) for u in wave if u.member not in failed)
             try:
                 with limit_threads(threads):
                     for key, outcome in parallel(calls):
@@ -61,3 +62,23 @@ def run_units(
         for unit in waiting.values():
             if unit.member not in failed and (outcome := perform(unit, cores)[1]) is not None:
                 yield unit, outcome
+
+
+def _waves(units: list[Unit], costs: Mapping[Unit, float], cores: int) -> list[list[Unit]]:
+    """The units to run side by side, in one wave or two.
+
+    Equal fits end together, so the fifth fold of five would run on one core of two. Held back,
+    such a remainder shares out all the cores.
+    """
+    left = len(units) % cores
+    equal = len(units) > cores and costs[units[0]] <= 1.2 * costs[units[-1]]
+    waves = [units[:-left], units[-left:]] if equal and 0 < left <= cores // 2 else [units]
+    return [wave for wave in waves if len(wave) > 1]
+
+
+def _suit_threads(units: Sequence[Unit], costs: Mapping[Unit, float], workers: int) -> bool:
+    """Whether threads will do, which saves the second or two that processes take to start."""
+    seconds = [costs[unit] for unit in units]
+    light = sum(seconds) < _TRIVIAL or (max(seconds) < _BRIEF and workers <= _MOST_THREADS)
+    jobs = {unit.job: unit.parcel.own_code for unit in units}
+    return light and all(job.suits_threads() and not own_code for job, own_code in jobs.items())
