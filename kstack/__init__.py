@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kstack.combiners.average import Average
+    from kstack.combiners.linear import Linear
+    from kstack.combiners.vote import Vote
+    from kstack.combiners.weights import BestWeights
     from kstack.messages import KstackError
     from kstack.models.model import Model
     from kstack.problem.metrics import Metric
@@ -12,16 +15,29 @@ if TYPE_CHECKING:
     from kstack.stack import Stack
 
 __version__ = "0.1.0"
-__all__ = ["Average", "KstackError", "Metric", "Model", "Predictions", "Stack"]
+__all__ = [
+    "Average",
+    "BestWeights",
+    "KstackError",
+    "Linear",
+    "Metric",
+    "Model",
+    "Predictions",
+    "Stack",
+    "Vote",
+]
 
 # Imported on first use, so that `kstack --help` does not wait for pandas and scikit-learn.
 _HOMES = {
     "Average": "combiners.average",
+    "BestWeights": "combiners.weights",
     "KstackError": "messages",
+    "Linear": "combiners.linear",
     "Metric": "problem.metrics",
     "Model": "models.model",
     "Predictions": "problem.predictions",
     "Stack": "stack",
+    "Vote": "combiners.vote",
 }
 
 

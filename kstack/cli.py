@@ -1,17 +1,32 @@
 """The ``kstack`` command. Each subcommand imports what it needs, so that ``--help`` is instant."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kstack import __version__
-from kstack.messages import KstackError, count
+from kstack.messages import KstackError, count, notice
 
+if TYPE_CHECKING:
+    from kstack import Stack
+
+_PATH = click.Path(path_type=Path)
+_metric_option = click.option(
+    "--metric", help="The competition's metric, such as auc, accuracy, rmsle or map@3."
+)
+_id_option = click.option("--id", help="The id column, if the sample does not tell.")
+_out_option = click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="submission.csv",
+    show_default=True,
+    help="Where to write the submission.",
+)
 _cache_option = click.option(
     "--cache",
     "cache_folder",
-    type=click.Path(path_type=Path),
+    type=_PATH,
     default=".kstack",
     show_default=True,
     help="The cache folder.",
@@ -33,10 +48,10 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("folder", type=click.Path(path_type=Path))
-@click.option("--metric", help="The competition's metric, such as auc, accuracy, rmsle or map@3.")
+@click.argument("folder", type=_PATH)
+@_metric_option
 @click.option("--target", multiple=True, help="The target column, if the sample does not tell.")
-@click.option("--id", "id_", help="The id column, if the sample does not tell.")
+@_id_option
 @click.option("--groups", help="A column whose values no fold may split.")
 @click.option(
     "--mode", type=click.Choice(["stacking", "blending"]), default="stacking", show_default=True
@@ -44,24 +59,33 @@ def main() -> None:
 @click.option(
     "--holdout", type=float, help="The share of rows that blending holds out.  [default: 0.1]"
 )
-@click.option("--folds", "cv", default=5, show_default=True, help="The number of folds.")
-@click.option("--seed", default=42, show_default=True, help="Seeds the folds and the models.")
-@click.option("--jobs", "n_jobs", default=-1, help="How many cores to use.  [default: all]")
-@_cache_option
 @click.option(
-    "--out",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="submission.csv",
+    "--folds",
+    default="5",
     show_default=True,
-    help="Where to write the submission.",
+    help="A number of folds, a fold column, or a prediction file whose folds to adopt.",
 )
+@click.option("--seed", default=42, show_default=True, help="Seeds the folds and the models.")
+@click.option(
+    "--team", type=_PATH, help="A shared folder to import predictions from and export to."
+)
+@click.option("--author", help="Your name on exported files.  [default: your login name]")
+@click.option("--jobs", "n_jobs", default=-1, help="How many cores to use.  [default: all]")
+@click.option(
+    "--cache",
+    multiple=True,
+    type=_PATH,
+    default=[".kstack"],
+    help="The cache folder. Given again, others to read.  [default: .kstack]",
+)
+@_out_option
 def run(
     folder: Path,
     target: tuple[str, ...],
-    id_: str | None,
     mode: Any,
     holdout: float | None,
-    cache_folder: Path,
+    folds: str,
+    team: Path | None,
     out: Path,
     **options: Any,
 ) -> None:
@@ -69,22 +93,97 @@ def run(
     from kstack import Stack, presets
     from kstack.problem.files import check_writable
 
+    for path in (out, *([team / "file"] if team else [])):
+        check_writable(path)
+    cv = int(folds) if folds.isdecimal() else folds
+    stack = Stack.from_folder(folder, target=list(target) or None, cv=cv, **options)
+    stack.add_level(presets.base_level(stack))
+    if team:
+        stack.add_predictions(team)
+    stack.run(mode, holdout=holdout)
+    if team:
+        stack.export(team)
+    _finish(stack, out, check=True)
+
+
+@main.command()
+@click.argument("files", nargs=-1, required=True, type=_PATH)
+@click.option(
+    "--train", required=True, type=_PATH, help="A table with the training ids and the target."
+)
+@click.option("--target", required=True, multiple=True, help="The target column.")
+@_id_option
+@_metric_option
+@click.option("--sample", type=_PATH, help="The sample submission.")
+@click.option(
+    "--missing",
+    type=click.Choice(["error", "drop", "fill"]),
+    default="error",
+    show_default=True,
+    help="What to do about rows that a file does not predict.",
+)
+@click.option(
+    "--check/--no-check",
+    default=True,
+    help="Whether to keep out files that look misaligned or in-sample.",
+)
+@_out_option
+def blend(
+    files: tuple[Path, ...],
+    train: Path,
+    target: tuple[str, ...],
+    id: str | None,
+    metric: str | None,
+    sample: Path | None,
+    missing: Any,
+    check: bool,
+    out: Path,
+) -> None:
+    """Blend prediction FILES, or folders of them, into a submission."""
+    from kstack import Stack
+    from kstack.exchange.blending import read_labels
+    from kstack.problem.files import check_writable
+
     check_writable(out)
-    stack = Stack.from_folder(
-        folder, target=list(target) or None, id=id_, cache=cache_folder, **options
-    )
-    stack.add_level(presets.base_level(stack)).add_level(presets.top_level(stack))
-    board = stack.run(mode, holdout=holdout).leaderboard()
-    formats = {"score": "{:.5f}".format, "std": "{:.5f}".format}
+    stack = Stack.from_download(read_labels(files, train, target, id, sample, metric))
+    _finish(stack.add_predictions(files, missing=missing, check=check), out, check=check)
+
+
+def _finish(stack: "Stack", out: Path, *, check: bool) -> None:
+    """Put the default top level on level 1's results, show them all and write the submission."""
+    from kstack import presets
+    from kstack.problem.imported import IN_SAMPLE
+
+    suspects = [name for name in stack if check and IN_SAMPLE in stack[name].caveats]
+    for name in suspects:
+        notice(f"Leaving out {name!r}, which {IN_SAMPLE}.")
+        stack.remove(name)
+    if not list(stack):
+        raise KstackError("There are no predictions to blend.")
+    board = stack.add_level(presets.top_level(stack)).run().leaderboard()
+    width = board["note"].str.len().max()
+    formats = {"score": "{:.5f}".format, "std": "{:.5f}".format, "note": f"{{:{width}}}".format}
     click.echo(f"\n{board.to_string(formatters=formats, index_names=False)}\n")
     stack.write_submission(out)
 
 
 @main.command()
-@click.argument("submission", type=click.Path(path_type=Path))
-@click.option(
-    "--sample", required=True, type=click.Path(path_type=Path), help="The sample submission."
-)
+@click.argument("files", nargs=-1, required=True, type=_PATH)
+def inspect(files: tuple[Path, ...]) -> None:
+    """Show who made prediction FILES, with what, and which of them share folds."""
+    from kstack.exchange.inspection import inspect_files
+
+    table, found = inspect_files(files)
+    click.echo(table.to_string(index=False) if len(table) else "There are no prediction files.")
+    for text in found.notices:
+        notice(text)
+    if found.errors:
+        raise KstackError("\n".join(found.errors))
+
+
+@main.command()
+@click.argument("submission", type=_PATH)
+@click.option("--sample", required=True, type=_PATH, help="The sample submission.")
 def check(submission: Path, sample: Path) -> None:
     """Check a SUBMISSION's header, ids and values against the sample."""
     from kstack.exchange.check import check_submission

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
-from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from kstack.combiners.average import Average
+from kstack.combiners.base import Combiner
+from kstack.combiners.linear import Linear
+from kstack.combiners.weights import BestWeights
 from kstack.messages import notice, some
 from kstack.models.model import Model
 from kstack.models.prepare import Numeric, is_text
@@ -58,17 +61,17 @@ def base_level(stack: Stack) -> dict[str, Model]:
     }
 
 
-def top_level(stack: Stack) -> dict[str, Any]:
-    """The plain mean of the level below, and a linear model on it."""
-    if stack.task == "regression":
-        stacker = LinearRegression(positive=True)
-    else:
-        # With a column for each member and class, there are far more weights to hold back.
-        strength = 0.1 if stack.task == "binary" else 0.003
-        stacker = make_pipeline(
-            FunctionTransformer(_logit), LogisticRegression(C=strength, max_iter=500)
-        )
-    return {"average": Average(), "stacker": stacker}
+def top_level(stack: Stack) -> dict[str, Combiner]:
+    """The plain mean of the members so far, their best weights, and a linear model on them.
+
+    The stack must have its results, since a mean cannot take every kind of prediction.
+    """
+    level: dict[str, Combiner] = {"weights": BestWeights(), "stacker": Linear()}
+    if not any(stack[name].kind in ("margin", "rank") for name in stack):
+        return {"mean": Average(), **level}
+    return (
+        level if stack.problem.metric.needs != "order" else {"ranks": Average(how="rank"), **level}
+    )
 
 
 def _useful_columns(X: Any) -> list[Hashable] | None:
@@ -84,8 +87,3 @@ def _useful_columns(X: Any) -> list[Hashable] | None:
 
 def _clip(X: Any) -> Any:
     return X if hasattr(X, "nnz") else np.clip(X, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-
-
-def _logit(probabilities: Any) -> Any:
-    inside = np.clip(probabilities, 1e-4, 1 - 1e-4)
-    return np.log(inside / (1 - inside))

@@ -1,6 +1,7 @@
 """`Stack`: the levels, and the verbs that act on them."""
 
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
@@ -15,16 +16,22 @@ from kstack.engine.level import Session
 from kstack.engine.pool import count_cores
 from kstack.engine.progress import Progress
 from kstack.engine.run import Plan
-from kstack.exchange.folder import read_folder
+from kstack.exchange.export import export
+from kstack.exchange.folder import Download, read_folder
+from kstack.exchange.importing import Request, import_members
+from kstack.exchange.native import folds_from, names_a_file
 from kstack.exchange.sample import Sample
 from kstack.exchange.submission import make_form, write_submission
 from kstack.messages import KstackError, count, some
-from kstack.problem.folds import Folds, make_folds
+from kstack.problem.folds import Folds
+from kstack.problem.imported import Missing
 from kstack.problem.intake import check_seed, make_problem
+from kstack.problem.likeness import flag_in_sample
 from kstack.problem.metrics import Metric
 from kstack.problem.predictions import Predictions, best_of
 from kstack.problem.problem import Problem
 from kstack.problem.types import FilePath, Table, Task
+from kstack.report.correlations import correlations
 from kstack.report.leaderboard import leaderboard
 
 
@@ -42,14 +49,17 @@ class Stack:
         By default "auc", "logloss" or "rmse", by task. It decides what a submission holds.
     task : {"binary", "multiclass", "regression"}, optional
         By default it follows from the metric and the target.
-    cv : int, splitter, list of (train, valid) pairs, or fold column, default=5
+    cv : int, splitter, list of (train, valid) pairs, fold column or prediction file, default=5
         A number means shuffled folds, stratified for classes, that keep ``groups`` whole.
         In a fold column, -1 marks rows that are never validated.
     seed : int, default=42
         Shuffles the folds, and seeds each estimator that has no seed of its own.
     groups, sample_weight : column name or array, optional
         Like the target, the id and the fold column, a column named here is never a feature.
-    cache : path or None, default=".kstack"
+    author : str, optional
+        Your name on exported files. By default, the login name.
+    cache : path, list of paths or None, default=".kstack"
+        Of a list, the first is written to and the others are only read.
     n_jobs : int, default=-1
         How many cores to use in all; -1 is every one.
     verbose : bool, default=True
@@ -79,7 +89,8 @@ class Stack:
         seed: int = 42,
         groups: Any = None,
         sample_weight: Any = None,
-        cache: FilePath | None = ".kstack",
+        author: str | None = None,
+        cache: FilePath | Sequence[FilePath] | None = ".kstack",
         n_jobs: int | None = -1,
         verbose: bool = True,
     ) -> None:
@@ -93,10 +104,12 @@ class Stack:
             task=task,
             groups=groups,
             sample_weight=sample_weight,
-            fold_column=cv if isinstance(cv, str) else None,
+            fold_column=cv if isinstance(cv, str) and not names_a_file(cv) else None,
         )
-        self._plan = Plan(problem, Layout(), make_folds(cv, problem, seed), seed)
-        self._cache = None if cache is None else Path(cache).expanduser().absolute()
+        self._plan = Plan(problem, Layout(), folds_from(cv, problem, seed), seed)
+        folders = [cache] if isinstance(cache, str | os.PathLike) else cache or []
+        self._caches = [Path(folder).expanduser().absolute() for folder in folders]
+        self._author = author
         self._cores = count_cores(n_jobs)
         self._progress = Progress(verbose)
         self._sample: Sample | None = None
@@ -111,7 +124,11 @@ class Stack:
         no ``metric``, a sample that holds labels means accuracy, and one that holds K labels in
         a cell means MAP@K. ``options`` are those of `Stack`, and override what is found.
         """
-        download = read_folder(path, options)
+        return cls.from_download(read_folder(path, options))
+
+    @classmethod
+    def from_download(cls, download: Download) -> Self:
+        """A stack that knows its sample submission, for kstack's own fronts."""
         stack = cls(download.train, download.test, **download.options)
         make_form(stack.problem, download.sample)
         stack._sample = download.sample
@@ -167,9 +184,9 @@ class Stack:
             cv = (
                 int(cv)
                 if isinstance(cv, Integral)
-                else make_folds(cv, self.problem, self._plan.seed)
+                else folds_from(cv, self.problem, self._plan.seed)
             )
-        changed = layout.with_level(number, Level(members, names, passthrough, cv))
+        changed = layout.with_own(number, Level(members, names, passthrough, cv))
         changed.seen_by(number)
         self._change(changed, number, members)
         verb = "Added" if number > len(layout) else "Replaced"
@@ -179,8 +196,57 @@ class Stack:
     def add(self, name: str, model: Any, *, level: int = 1) -> Self:
         """Add one member to a level, or replace the one of that name."""
         self._change(
-            self._plan.layout.with_member(level, name, as_member(name, model)), level, [name]
+            self._plan.layout.with_members(level, {name: as_member(name, model)}), level, [name]
         )
+        return self
+
+    def add_predictions(
+        self,
+        source: Any,
+        *,
+        test: Any = None,
+        name: str | None = None,
+        id: Hashable | None = None,
+        column: Any = None,
+        kind: str | None = None,
+        cv: Any = None,
+        missing: Missing = "error",
+        check: bool = True,
+        level: int = 1,
+    ) -> Self:
+        """Add predictions that were made elsewhere. If any file is bad, nothing is added.
+
+        Parameters
+        ----------
+        source : path, folder, glob, list of those, array or frame
+            kstack's own files, or anyone's out-of-fold predictions.
+        test : path, array or frame, optional
+            The test half of ``source``. For a file, it is looked for beside it.
+        name : str, optional
+            Needed for an array or a frame. A file is named after its author and member, or itself.
+        id, column : column names, optional
+            The ids and the predictions, where they are not found by name or by their values.
+        kind : {"probability", "logit", "margin", "rank", "label", "value", "log"}, optional
+            What the numbers are, where that is not recognised.
+        cv : optional
+            The folds that they were made on, such as ``stack.folds``, if the source does not say.
+        missing : {"error", "drop", "fill"}, default="error"
+            For rows without a prediction: refuse, leave those rows out of the levels above, or
+            give them the member's mean.
+        check : bool, default=True
+            Whether to refuse other labels and predictions that seem misaligned.
+        level : int, default=1
+        """
+        request = Request(test, name, id, column, kind, cv, missing, check, level)
+        members = import_members(source, request, self._plan, self._results)
+        if not members:
+            return self
+        scored = {name: one.on(self.folds, self.problem) for name, one in members.items()}
+        self._change(self._plan.layout.with_members(level, members), level, members)
+        for member in scored.values():
+            self._progress.say(f"Imported {member.name!r}: {member.summary}.")
+        if level == 1:
+            self._results = flag_in_sample(self._results | scored)
         return self
 
     def remove(self, name: str) -> Self:
@@ -212,11 +278,11 @@ class Stack:
         for name in refresh:
             plan.layout.number_of(name)
         jobs = plan.rehearse()
-        with nullcontext() if self._cache is None else Cache(self._cache) as cache:
+        with Cache(*self._caches) if self._caches else nullcontext() as cache:
             self._plan, self._results = plan, {}
             session = Session(cache, plan.seed, self._cores, self._progress, refresh)
-            for member in plan.run(jobs, session):
-                self._results[member.name] = member
+            for progress in plan.run(jobs, session):
+                self._plan, self._results = progress
         return self
 
     def __getitem__(self, name: str) -> Predictions:
@@ -229,8 +295,9 @@ class Stack:
             )
         return self._results[name]
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._plan.layout.numbers
+    def __iter__(self) -> Iterator[str]:
+        """The members' names, from level 1 up."""
+        return iter(self._plan.layout.numbers)
 
     @property
     def final(self) -> Predictions:
@@ -240,10 +307,13 @@ class Stack:
 
     def leaderboard(self) -> pd.DataFrame:
         """Each member's level, score, spread over folds, rows, source, seconds and note."""
-        levels = self._plan.layout.numbers
-        if not levels:
-            raise KstackError("The stack has no members. Call add_level(), and then run().")
-        return leaderboard({name: self[name] for name in levels}, levels)
+        return leaderboard(self._all(self._plan.layout.numbers), self._plan.layout.numbers)
+
+    def correlations(self, level: int | None = None) -> pd.DataFrame:
+        """How alike the errors of each pair of members are, on one level or on all."""
+        layout = self._plan.layout
+        names = layout.numbers if level is None else layout[level].members
+        return correlations(list(self._all(names).values()))
 
     def features(self, level: int) -> tuple[Table, Table | None]:
         """The training and test tables that a level sees, or that a new top level would."""
@@ -254,20 +324,46 @@ class Stack:
         X, X_test = plan.inputs(level, below).tables(None)
         return X.copy(), None if X_test is None else X_test.copy()
 
+    def export(self, folder: FilePath, *, models: Collection[str] | None = None) -> list[Path]:
+        """Write a prediction file for each of ``models``, and return the paths.
+
+        By default they are the stack's own level 1: what it fits, and arrays that were added.
+        """
+        layout = self._plan.layout
+        if models is None:
+            files = {name for name, member in layout[1].imports.items() if member.from_file}
+            models = [name for name in layout[1].members if name not in files]
+        if not models:
+            raise KstackError("There is nothing of the stack's own to export. Name some models=.")
+        paths = export(self._all(_names(models)), layout, self._author, folder)
+        self._progress.say(f"Exported {count(len(paths), 'file')} to {folder}.")
+        return paths
+
     def write_submission(
-        self, path: FilePath = "submission.csv", *, sample: Any = None, model: str | None = None
+        self,
+        path: FilePath = "submission.csv",
+        *,
+        sample: Any = None,
+        model: str | None = None,
+        decision: Any = None,
     ) -> pd.DataFrame:
         """Write the test predictions of `final`, or of ``model``, and return what was written.
 
         ``sample`` is a path or a frame whose header, ids and order to follow. A stack made by
-        `from_folder` knows its own.
+        `from_folder` knows its own. ``decision`` is a threshold, class multipliers or cut points
+        to use in place of the member's fitted ones.
         """
         member = self.final if model is None else self[model]
         frame = write_submission(
-            member, path, self._sample if sample is None else Sample.of(sample)
+            member, path, self._sample if sample is None else Sample.of(sample), decision
         )
         self._progress.say(f"Wrote {path}: {count(len(frame), 'row')} from {member.name!r}.")
         return frame
+
+    def _all(self, names: Collection[str]) -> dict[str, Predictions]:
+        if not names:
+            raise KstackError("The stack has no members. Call add_level(), and then run().")
+        return {name: self[name] for name in names}
 
     def _change(self, layout: Layout, level: int, names: Collection[str]) -> None:
         """Take a new layout, and forget the results that the change at ``level`` outdates."""

@@ -123,3 +123,78 @@ def test_list_shows_each_member_and_prune_removes_only_what_it_is_asked_to():
     assert kept == {"ridge": "cached", "lasso": "fitted", "new_name": "cached"}
     assert "Removed 15 fits" in kstack("cache", "prune", "--all")[1]
     assert "holds 0 fits" in kstack("cache", "list")[1]
+
+
+def test_teammates_run_into_one_folder_inspect_it_and_blend_it():
+    folder = ROOT / "data/diabetes"
+    assert kstack("run", folder, "--team", "team", "--author", "ana", "--folds", 3)[0] == 0
+    anas = min(Path("team").iterdir())
+    code, said = kstack(
+        "run",
+        folder,
+        "--team",
+        "team",
+        "--author",
+        "bob",
+        "--seed",
+        1,
+        "--folds",
+        anas,
+        "--cache",
+        "bob",
+    )
+    assert (code, "ana/lightgbm" in said, "mixed folds" in said) == (0, True, False)
+    said = kstack("run", folder, "--team", "team", "--author", "cy", "--seed", 2, "--folds", 2)[1]
+    assert "mixed folds" in said
+
+    code, said = kstack("inspect", "team")
+    folds = {line.split()[1]: line.split()[-2:] for line in said.splitlines()[1:]}
+    assert (code, folds) == (0, {"ana": ["A", "(3)"], "bob": ["A", "(3)"], "cy": ["B", "(2)"]})
+
+    files = [file for file in Path("team").iterdir() if not file.name.startswith("cy")]
+    code, said = kstack(
+        "blend",
+        *files,
+        "--train",
+        folder / "train.csv",
+        "--target",
+        "progression",
+        "--out",
+        "blend.csv",
+    )
+    assert (code, "folds" in said.split("level")[-1]) == (0, False)
+    assert kstack("check", "blend.csv", "--sample", folder / "sample_submission.csv")[0] == 0
+
+    anas.write_bytes(anas.read_bytes()[:99])
+    code, said = kstack("inspect", "team")
+    assert (code, "cut short" in said, "bob-forest" in said) == (1, True, True)
+
+
+@needs_shared
+@pytest.mark.parametrize("metric", ["auc", "f1"])
+def test_blend_on_a_competitors_own_files(metric):
+    folder = SHARED / "oof_mallorn"
+    sample = folder / "sample_submission.csv"
+    code, said = kstack(
+        "blend",
+        folder,
+        "--train",
+        folder / "train_log.csv",
+        "--target",
+        "target",
+        "--metric",
+        metric,
+        "--sample",
+        sample,
+    )
+    assert code == 0
+    assert kstack("check", "submission.csv", "--sample", sample)[0] == 0
+    scores = {
+        words[0]: round(float(words[2]), 3)
+        for words in map(str.split, said.splitlines())
+        if words[1:2] == ["1"]
+    }
+    if metric == "auc":
+        assert scores == {"lgbm": 0.904, "catboost": 0.882, "xgb": 0.866}
+    else:
+        assert 0.01 < pd.read_csv("submission.csv")["prediction"].mean() < 0.15

@@ -14,7 +14,11 @@ from nbclient import NotebookClient
 from tests.helpers import ROOT
 
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if EXAMPLE.search(page.read_text("utf-8"))]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if EXAMPLE.search(page.read_text("utf-8"))
+]
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +42,10 @@ def test_a_recipe_writes_a_submission(recipe):
 
 def test_in_a_notebook_an_edited_cell_refits_only_its_member_under_a_progress_bar():
     define = "class Mine(Ridge):\n    def predict(self, X): return helper(super().predict(X))"
-    run = "stack.add_level([Mine(), Ridge()]).run()\nprint(stack['mine'].source, stack['ridge'].source, round(max(stack['mine'].oof - stack['ridge'].oof)))"
+    run = (
+        "mine, plain = (stack.add_level([Mine(), Ridge()]).run()['mine'], stack['ridge'])\n"
+        "print(mine.source, plain.source, round(max(mine.oof - plain.oof)))"
+    )
     cells = [
         "from sklearn.linear_model import Ridge\nfrom kstack import Stack",
         "stack = Stack.from_folder('data/diabetes', n_jobs=2)",

@@ -1,119 +1,153 @@
-"""What all combiners share: their interface, and how they run in a level."""
+"""What all combiners share: they work alone on a list of arrays, and as a member of a level."""
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
-from kstack.messages import KstackError, some
-from kstack.problem.inputs import Inputs
-from kstack.problem.job import Fit, Job
-from kstack.problem.kinds import to_log
-from kstack.problem.types import Array, Kind, Rows
+from kstack.combiners.panel import Panel
+from kstack.messages import KstackError, count, some
+from kstack.problem.intake import check_weights
+from kstack.problem.metrics import Scoring
+from kstack.problem.target import Target, make_target
+from kstack.problem.types import Array, Kind
+
+Weights = Sequence[float] | Mapping[str, float] | None
 
 
 @dataclass(frozen=True)
-class Source:
-    """What a combiner knows of a member that it combines, apart from the numbers."""
+class Setting:
+    """What a combiner knows apart from the numbers."""
 
-    name: str
-    kind: Kind
-    threshold: float
+    #: Its ``y`` is empty: a fit is given its own rows.
+    target: Target
+    kinds: Sequence[Kind]
+    thresholds: Sequence[float]
+    #: Whether members are combined on the log1p scale.
+    log: bool = False
 
 
 class Combiner(ABC):
     """A member that takes the predictions below it as a list of arrays."""
 
     weights_: Array
+    setting: Setting
 
-    @abstractmethod
+    def __repr__(self) -> str:
+        defaults = inspect.signature(type(self)).parameters
+        given = {name: getattr(self, name) for name in defaults}
+        shown = [f"{k}={v!r}" for k, v in given.items() if repr(v) != repr(defaults[k].default)]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
     def fit(self, members: Sequence[Any], y: Any = None, sample_weight: Any = None) -> Self:
-        """Learn from the members' predictions for the training rows."""
+        """Learn from one array of predictions for each member.
 
-    @abstractmethod
-    def predict(self, members: Sequence[Any]) -> Array:
-        """Combine the members' predictions."""
-
-    @abstractmethod
-    def bind(self, sources: Sequence[Source]) -> tuple[Self, Kind, float]:
-        """Check the members of a level.
-
-        Returns a copy that is set up for them, and the kind and threshold of what it predicts.
+        For classes, an array holds the positive class's probability, or a column for each class
+        in sorted order. Values outside 0 to 1 are taken for margins.
         """
+        panel = Panel.of(members)
+        for name, values in (("y", y), ("sample_weight", sample_weight)):
+            if values is not None and np.shape(values) != panel.shape[:1]:
+                raise KstackError(
+                    f"{name} has shape {np.shape(values)}, and the members have "
+                    f"{count(panel.shape[0], 'row')}."
+                )
+        target = self.read_target(panel, y)
+        regression = target.task == "regression"
+        kinds: list[Kind] = [
+            "value"
+            if regression
+            else "probability"
+            if 0 <= one.min() <= one.max() <= 1
+            else "margin"
+            for one in panel.arrays
+        ]
+        thresholds = [0.0 if kind == "margin" else 0.5 for kind in kinds]
+        setting = Setting(replace(target, y=target.y[:0]), kinds, thresholds)
+        self.prepare(setting, [f"member {k}" for k in range(len(panel))], None)
+        weights = None if sample_weight is None else check_weights(pd.Series(sample_weight))
+        self.fit_panel(panel, target.y, weights)
+        return self
+
+    def predict(self, members: Sequence[Any]) -> Array:
+        """Combine one array of predictions for each member."""
+        panel = Panel.of(members)
+        if not hasattr(self, "weights_"):
+            raise KstackError(f"Call fit before predict on this {type(self).__name__}.")
+        if len(panel) != len(self.weights_):
+            raise KstackError(f"It was fitted on {len(self.weights_)} members, not {len(panel)}.")
+        return self.predict_panel(panel)
+
+    def read_target(self, panel: Panel, y: Any, metric: Scoring | None = None) -> Target:
+        """The target when used alone. Without a metric, the members' shape says what it is."""
+        if y is None:
+            raise KstackError(f"{type(self).__name__} learns from the target, so fit needs y.")
+        column, wide = pd.Series(np.asarray(y), name="y"), len(panel.shape) == 2
+        classes = wide or (
+            column.nunique() == 2 and (metric is None or "binary" in metric.tasks[:1])
+        )
+        if metric is not None and metric.tasks[0] != "regression":
+            classes = True
+        target = make_target(column, None, ("binary", "multiclass") if classes else ("regression",))
+        expected = (len(target.labels),) if target.task == "multiclass" else ()
+        if panel.shape[1:] != expected:
+            need = f"{expected[0]} columns" if expected else "one number a row (the positive class)"
+            raise KstackError(f"Each member has shape {panel.shape}, and y calls for {need}.")
+        return target
+
+    def bound(self, setting: Setting, names: Sequence[str], metric: Scoring) -> Self:
+        """An unfitted copy that is set up for a level."""
+        made = copy.copy(self)
+        for name in [name for name in vars(made) if name.endswith("_")]:
+            delattr(made, name)
+        made.prepare(setting, names, metric)
+        return made
+
+    def prepare(self, setting: Setting, names: Sequence[str], metric: Scoring | None) -> None:
+        """Take the setting and the stack's metric, and refuse members that cannot be combined."""
+        self.setting = setting
+
+    def fit_panel(self, panel: Panel, y: Array, weights: Array | None) -> None:
+        log = self.setting.log
+        self.learn(replace(panel, log=log), np.log1p(y) if log else y, weights)
+
+    def predict_panel(self, panel: Panel) -> Array:
+        combined = self.combine(replace(panel, log=self.setting.log))
+        return np.expm1(combined) if self.setting.log else combined
+
+    def output(self) -> tuple[Kind, float]:
+        """The kind and threshold of what it predicts."""
+        return "value" if self.setting.target.task == "regression" else "probability", 0.5
+
+    @abstractmethod
+    def learn(self, panel: Panel, y: Array, weights: Array | None) -> None:
+        """Set ``weights_``, and whatever else `combine` needs."""
+
+    @abstractmethod
+    def combine(self, panel: Panel) -> Array:
+        """The combined predictions."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class CombinerJob(Job):
-    """A combiner on one target."""
-
-    recipe: Combiner
-    oof: Sequence[Array]
-    test: Sequence[Array]
-    kind: Kind
-    threshold: float
-
-    def data(self) -> Sequence[Any]:
-        return *self.oof, *self.test, self.kind, self.threshold
-
-    def expected_kind(self) -> Kind:
-        return self.kind
-
-    def fit(
-        self,
-        train: Rows,
-        valid: Rows,
-        seed: int,
-        repeat: int,
-        threads: int,
-        folds: Sequence[dict[str, Any]],
-    ) -> Fit:
-        y = np.log1p(self.target.y[train]) if self.log else self.target.y[train]
-        weights = None if self.weights is None else self.weights[train]
-        combiner = copy.deepcopy(self.recipe).fit([one[train] for one in self.oof], y, weights)
-        oof = combiner.predict([one[valid] for one in self.oof])
-        test = combiner.predict(self.test) if self.test else oof[:0]
-        return Fit(oof, test, self.kind, self.threshold, {"weights": combiner.weights_.tolist()})
-
-
-def plan_jobs(combiner: Combiner, inputs: Inputs) -> list[CombinerJob]:
-    """One job for each target."""
-    problem, below = inputs.problem, inputs.below
-    if not below:
+def shares_of(weights: Any, names: Sequence[str]) -> Array:
+    """Weights that the user gave, in the order of ``names`` and summing to one."""
+    if hasattr(weights, "keys"):
+        if set(weights.keys()) != set(names):
+            raise KstackError(
+                f"Its weights are for {some(list(weights.keys()), 20)}, and the level sees "
+                f"{some(names, 20)}. Give each of those a weight."
+            )
+        weights = [weights[name] for name in names]
+    values = np.ones(len(names)) if weights is None else np.asarray(weights, float)
+    if values.shape != (len(names),):
         raise KstackError(
-            f"{type(combiner).__name__} combines the members of a lower level, and level 1 has "
-            "none. Put it in a level above."
+            f"There are {count(values.size, 'weight')} for {count(len(names), 'member')}. "
+            "Give one for each."
         )
-    bound, kind, threshold = combiner.bind([Source(m.name, m.kind, m.threshold) for m in below])
-
-    def arrays(part: str, target: int) -> list[Array]:
-        held = [values for member in below if (values := getattr(member, part)) is not None]
-        own = [problem.by_target(values)[target] for values in held]
-        return [to_log(values) for values in own] if problem.metric.log else own
-
-    return [
-        CombinerJob(
-            recipe=bound,
-            target=target,
-            weights=problem.weights,
-            log=problem.metric.log,
-            refit=inputs.folds.forward and problem.X_test is not None,
-            oof=arrays("oof", number),
-            test=arrays("test", number),
-            kind=kind,
-            threshold=threshold,
-        )
-        for number, target in enumerate(problem.targets)
-    ]
-
-
-def as_members(members: Sequence[Any]) -> list[Array]:
-    """Check that predictions are a list of arrays of one shape."""
-    if isinstance(members, np.ndarray) or hasattr(members, "columns") or not len(members):
-        raise KstackError("A combiner takes a list with one array for each member.")
-    arrays = [np.asarray(member) for member in members]
-    if len(shapes := {array.shape for array in arrays}) > 1:
-        raise KstackError(f"The members' predictions differ in shape: {some(shapes)}.")
-    return arrays
+    if not np.isfinite(values).all() or values.sum() <= 0:
+        raise KstackError(f"Weights must be finite with a positive sum, not {some(values)}.")
+    return np.asarray(values / values.sum())

@@ -10,9 +10,13 @@ import pandas as pd
 from kstack.problem.folds import Folds
 from kstack.problem.inputs import Inputs
 from kstack.problem.job import Fit, Job
-from kstack.problem.kinds import TAKES
+from kstack.problem.kinds import narrow
 from kstack.problem.predictions import Predictions
+from kstack.problem.problem import side_by_side
 from kstack.problem.types import Array, Kind
+
+#: Predictions with more numbers than this are held in float32.
+_LARGE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -48,15 +52,15 @@ def assemble(
     fits = [fit for harvest in harvests for fit in (*harvest.fold_fits, *harvest.refits)]
     kind: Kind = "margin" if any(fit.kind == "margin" for fit in fits) else fits[0].kind
     oof, test, *own = (
-        parts[0] if len(parts) == 1 else np.column_stack(parts)
+        side_by_side(parts)
         for parts in zip(*(harvest.arrays(folds) for harvest in harvests), strict=True)
     )
     if problem.task == "multiclass" and kind == "probability":
         # Boosters answer in float32, whose rows miss 1 by enough for scikit-learn to complain.
         oof, test = oof / oof.sum(axis=1, keepdims=True), test / test.sum(axis=1, keepdims=True)
+    if oof.size > _LARGE:
+        oof, test = narrow(oof), narrow(test)
     notes = list(notes)
-    if kind not in TAKES[problem.metric.needs]:
-        notes.append(f"{kind}s have no {problem.metric.name}")
     if any(fit.details.get("converged") is False for fit in fits):
         notes.append("did not converge")
     return Predictions(
@@ -71,6 +75,7 @@ def assemble(
         weights=_weights(harvests, inputs),
         seconds=sum(fit.seconds for fit in dict.fromkeys(fits)),
         notes=tuple(notes),
+        caveats=tuple(dict.fromkeys(c for member in inputs.below for c in member.caveats)),
         by_split=own if folds.times_validated.max() > 1 else None,
     )
 

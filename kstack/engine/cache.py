@@ -5,6 +5,7 @@ docs/cache.md describes the format.
 
 import json
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from math import prod
@@ -41,36 +42,45 @@ class Entry:
 
 
 class Cache:
-    """A cache folder, open for the length of a ``with`` block."""
+    """A cache folder, and others that are only read, open for the length of a ``with`` block."""
 
-    def __init__(self, folder: Path, *, create: bool = True) -> None:
-        if not create and not (folder / DATABASE).exists():
-            raise KstackError(f"There is no kstack cache in {folder}. Name one with --cache.")
-        self._store = Store(folder)
-        version = self._store.get("format")
-        if version is None:
-            self._store.set("format", b"%d" % FORMAT)
-        elif version != b"%d" % FORMAT:
-            self._store.close()
-            raise KstackError(
-                f"The cache {folder} has format {version[:20].decode(errors='replace')!r}, and "
-                f"this kstack reads format {FORMAT}. Upgrade kstack, or use another folder."
+    def __init__(self, folder: Path, *others: Path, create: bool = True) -> None:
+        for one in others if create else (folder, *others):
+            if not (one / DATABASE).is_file():
+                raise KstackError(f"There is no kstack cache in {one}. Check cache= (--cache).")
+        with ExitStack() as opened:
+            self._store, *self._others = (
+                opened.enter_context(closing(Store(one, borrowed=k > 0)))
+                for k, one in enumerate((folder, *others))
             )
+            for store in (self._store, *self._others):
+                _check_format(store)
+            self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._store.close()
+        self._opened.close()
 
     def load(self, key: str) -> Fit | None:
-        """The fit under ``key``, or None. Raises `DamagedError` if it is there but not whole."""
-        if (found := self._read(_FIT + key)) is None:
-            return None
-        try:
-            return _unpack(*found)
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise DamagedError from error
+        """The fit under ``key``, or None. Raises `DamagedError` if no copy of it is whole."""
+        damage = None
+        for store in (self._store, *self._others):
+            if (value := store.get(_FIT + key)) is None:
+                continue
+            try:
+                fit = _unpack(*_unseal(_FIT + key, value))
+            except (DamagedError, KeyError, TypeError, ValueError, OverflowError) as error:
+                damage = error
+                continue
+            if store is not self._store:
+                # So that this folder alone is enough for the next run to carry on from.
+                self._store.set(_FIT + key, value)
+            return fit
+        if damage:
+            raise DamagedError from damage
+        return None
 
     def save(self, key: str, fit: Fit, member: str) -> None:
         arrays = [np.ascontiguousarray(a, a.dtype.newbyteorder("<")) for a in (fit.valid, fit.test)]
@@ -82,18 +92,20 @@ class Cache:
             "seconds": fit.seconds,
             "arrays": [(array.dtype.str, array.shape) for array in arrays],
         }
-        self._write(_FIT + key, header, b"".join(array.tobytes() for array in arrays))
+        payload = b"".join(array.tobytes() for array in arrays)
+        self._store.set(_FIT + key, _seal(_FIT + key, header, payload))
 
     def last_run(self, member: str) -> dict[str, Any] | None:
         """What a member of this name was at its last run. It only ever explains, or lists."""
-        try:
-            found = self._read(_MEMBER + member)
-        except DamagedError:
-            return None
-        return found[0] if found else None
+        for store in (self._store, *self._others):
+            with suppress(DamagedError):
+                return _unseal(_MEMBER + member, store.get(_MEMBER + member) or b"")[0]
+        return None
 
     def record_run(self, member: str, record: dict[str, Any]) -> None:
-        self._write(_MEMBER + member, record, b"")
+        key = _MEMBER + member
+        if self._store.get(key) != (value := _seal(key, record)):
+            self._store.set(key, value)
 
     def entries(self) -> list[Entry]:
         """Every stored fit."""
@@ -143,13 +155,21 @@ class Cache:
                 self._store.delete(_MEMBER + name)
         return doomed
 
-    def _read(self, key: str) -> tuple[dict[str, Any], bytes] | None:
-        value = self._store.get(key)
-        return None if value is None else _unseal(key, value)
 
-    def _write(self, key: str, header: dict[str, Any], payload: bytes) -> None:
-        body = json.dumps({"format": FORMAT, **header}).encode() + b"\n" + payload
-        self._store.set(key, _checksum(key, body) + body)
+def _seal(key: str, header: dict[str, Any], payload: bytes = b"") -> bytes:
+    body = json.dumps({"format": FORMAT, **header}).encode() + b"\n" + payload
+    return _checksum(key, body) + body
+
+
+def _check_format(store: Store) -> None:
+    version = store.get("format")
+    if version is None:
+        store.set("format", b"%d" % FORMAT)
+    elif version != b"%d" % FORMAT:
+        raise KstackError(
+            f"The cache {store.folder} has format {version[:20].decode(errors='replace')!r}, and "
+            f"this kstack reads format {FORMAT}. Upgrade kstack, or use another folder."
+        )
 
 
 def _checksum(key: str, body: bytes) -> bytes:

@@ -10,8 +10,9 @@ from kstack.messages import KstackError, count, some, suggest
 from kstack.models.anatomy import last_step
 from kstack.models.model import Model
 from kstack.problem.folds import Folds
+from kstack.problem.imported import Imported
 
-Member: TypeAlias = Model | Combiner
+Member: TypeAlias = Model | Combiner | Imported
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,15 @@ class Level:
     passthrough: bool = False
     #: Its own folds, or how many to make.
     cv: Folds | int | None = None
+
+    @property
+    def own(self) -> dict[str, Model | Combiner]:
+        """The members that the stack fits."""
+        return {name: one for name, one in self.members.items() if not isinstance(one, Imported)}
+
+    @property
+    def imports(self) -> dict[str, Imported]:
+        return {name: one for name, one in self.members.items() if isinstance(one, Imported)}
 
 
 @dataclass(frozen=True)
@@ -58,7 +68,7 @@ class Layout:
 
     def place_for(self, members: Mapping[str, Member]) -> int:
         """The level with exactly these names, as when a cell is run twice; or else a new one."""
-        same = (number for number, level in self if set(level.members) == set(members))
+        same = (number for number, level in self if set(level.own) == set(members))
         return next(same, len(self) + 1)
 
     def seen_by(self, number: int) -> Sequence[str]:
@@ -88,9 +98,17 @@ class Layout:
             )
         return Layout((*self.levels[: number - 1], level, *self.levels[number:]))
 
-    def with_member(self, number: int, name: str, member: Member) -> "Layout":
+    def with_own(self, number: int, level: Level) -> "Layout":
+        """As `with_level`, but the level keeps its imports."""
+        imports = self[number].imports if number != len(self) + 1 else {}
+        if clash := imports.keys() & level.members.keys():
+            raise KstackError(f"Level {number} has imported {some(clash)}. Choose other names.")
+        return self.with_level(number, replace(level, members={**level.members, **imports}))
+
+    def with_members(self, number: int, members: Mapping[str, Member]) -> "Layout":
+        """Add members to a level, or replace those with the same names."""
         level = Level({}) if number == len(self) + 1 else self[number]
-        return self.with_level(number, replace(level, members={**level.members, name: member}))
+        return self.with_level(number, replace(level, members={**level.members, **members}))
 
     def without(self, name: str) -> "Layout":
         """Drop a member, also from any inputs, and any level that this leaves empty at the top."""

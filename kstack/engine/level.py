@@ -79,9 +79,7 @@ class _Run:
                 bar.update()
 
     def finish(self, plan: MemberPlan) -> Predictions:
-        if (cache := self._cache(plan)) and not plan.record().items() <= self._last_run(
-            plan
-        ).items():
+        if cache := self._cache(plan):
             cache.record_run(plan.name, plan.record())
         fitted = any(unit.key in self.fresh for unit in plan.units)
         notes = ["not cached"] if plan.unreadable and self.session.cache else []
@@ -109,10 +107,6 @@ class _Run:
     def _cache(self, plan: MemberPlan) -> Cache | None:
         return None if plan.unreadable else self.session.cache
 
-    def _last_run(self, plan: MemberPlan) -> dict[str, object]:
-        cache = self._cache(plan)
-        return (cache and cache.last_run(plan.name)) or {}
-
     def _lacking(self, plan: MemberPlan, units: Sequence[Unit]) -> Sequence[Unit]:
         """Load what the cache has, and say why the other units must be fitted."""
         first_phase = any(unit.fold is not None for unit in units)
@@ -139,7 +133,7 @@ class _Run:
         if damaged:
             notice(f"{plan.name!r} has {count(damaged, 'damaged fit')} in the cache, to be redone.")
         if lacking and first_phase:
-            before = self._last_run(plan)
+            before = cache.last_run(plan.name)
             if before and (why := reasons(before, plan.record(), bool(self.inputs.below))):
                 self.session.progress.say(
                     f"Fitting {plan.name!r} again: {' and '.join(why)} changed."

@@ -4,8 +4,6 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from kstack.engine.assemble import Harvest
 from kstack.engine.fingerprint import UnreadableError
 from kstack.engine.keys import Digests, Identity, digest
@@ -53,10 +51,9 @@ class MemberPlan:
 
     def plan_refits(self, fits: Mapping[str, Fit]) -> list[Unit]:
         """The fits on all rows, which need the best rounds of the finished folds."""
-        rows = np.unique(np.concatenate([part for split in self._folds.splits for part in split]))
         for target, job in enumerate(self._jobs):
             for repeat, units in enumerate(self._units[target] if job.refit else ()):
-                found = [fits[unit.key].details for unit in units]
+                rows, found = self._folds.rows, [fits[unit.key].details for unit in units]
                 key = digest("refit", [unit.key for unit in units], found)
                 place = (None, rows, rows[:0], self._seed, repeat, found)
                 self._refits[target].append(Unit(key, self.name, job, self._parcel, *place))

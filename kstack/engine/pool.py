@@ -72,7 +72,8 @@ def _waves(units: list[Unit], costs: Mapping[Unit, float], cores: int) -> list[l
     """
     left = len(units) % cores
     equal = len(units) > cores and costs[units[0]] <= 1.2 * costs[units[-1]]
-    waves = [units[:-left], units[-left:]] if equal and 0 < left <= cores // 2 else [units]
+    held = equal and 0 < left <= cores // 2 and units[-1].job.gains_from_threads()
+    waves = [units[:-left], units[-left:]] if held else [units]
     return [wave for wave in waves if len(wave) > 1]
 
 

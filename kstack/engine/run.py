@@ -6,17 +6,20 @@ from functools import cached_property
 
 import numpy as np
 
-from kstack.combiners import base as combiners
-from kstack.engine.layout import Layout, Member
+from kstack.combiners import job as combiners
+from kstack.combiners.base import Combiner
+from kstack.engine.layout import Layout
 from kstack.engine.level import Session, run_level
-from kstack.messages import KstackError, suggest
+from kstack.messages import KstackError, notice, suggest
 from kstack.models import planning
 from kstack.models.model import Model
-from kstack.problem.folds import Folds, folds_above, holdout_folds, make_folds
+from kstack.problem.folds import Folds
 from kstack.problem.inputs import Inputs
 from kstack.problem.job import Job
+from kstack.problem.likeness import find_copy, flag_in_sample
 from kstack.problem.predictions import Predictions, common_rows
 from kstack.problem.problem import Problem
+from kstack.problem.splitting import folds_above, holdout_folds, make_folds
 
 _MODES = ("stacking", "blending")
 
@@ -78,25 +81,43 @@ class Plan:
         planned = []
         for number, level in self.layout:
             inputs = self.inputs(number, results)
-            planned.append(_plan_level(level.members, inputs))
+            planned.append(_plan_level(level.own, inputs))
+            for name, member in level.imports.items():
+                member.require_rows(inputs.folds, self.problem)
+                results[name] = member.on(inputs.folds, self.problem)
             if number < len(self.layout):
                 results |= _stand_ins(planned[-1], inputs)
         return planned[0]
 
-    def run(self, first: Mapping[str, Sequence[Job]], session: Session) -> Iterator[Predictions]:
-        """Yield each member's predictions, level by level, starting from the rehearsed jobs."""
-        results: dict[str, Predictions] = {}
-        for number, level in self.layout:
-            inputs = self.inputs(number, results)
-            jobs = first if number == 1 else _plan_level(level.members, inputs)
+    def run(
+        self, first: Mapping[str, Sequence[Job]], session: Session
+    ) -> Iterator[tuple["Plan", dict[str, Predictions]]]:
+        """Fit level by level from the rehearsed jobs, and after each yield the plan and results.
+
+        The plan changes where an imported file turns out to be a copy of a fitted member.
+        """
+        plan, results = self, dict[str, Predictions]()
+        for number in range(1, len(self.layout) + 1):
+            inputs, level = plan.inputs(number, results), plan.layout[number]
+            jobs = first if number == 1 else _plan_level(level.own, inputs)
             finished, error = run_level(number, jobs, inputs, session)
-            results |= finished
-            yield from finished.values()
+            fitted = {name: (member.oof, member.test) for name, member in finished.items()}
+            for name, member in level.imports.items():
+                own = member.on(inputs.folds, self.problem)
+                if member.swept_up and (copy := find_copy(own.oof, own.test, fitted)):
+                    notice(f"Leaving out {member.origin}: it is a duplicate of {copy!r}.")
+                    plan = replace(plan, layout=plan.layout.without(name))
+                else:
+                    finished[name] = own
+            results |= flag_in_sample(finished)
+            yield plan, results
             if error:
                 raise error
 
 
-def _plan_level(members: Mapping[str, Member], inputs: Inputs) -> dict[str, Sequence[Job]]:
+def _plan_level(
+    members: Mapping[str, Model | Combiner], inputs: Inputs
+) -> dict[str, Sequence[Job]]:
     jobs: dict[str, Sequence[Job]] = {}
     for name, member in members.items():
         try:

@@ -6,10 +6,12 @@ All of that is turned off here.
 
 import re
 import secrets
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import diskcache
@@ -25,6 +27,8 @@ _COUNTERS = ("count", "size", "hits", "misses")
 class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
     """Never unpickles, and touches only its own files, all directly in the folder."""
 
+    _borrowed = False
+
     def get(self, key: Any, raw: bool) -> str | None:
         return key if raw and isinstance(key, str) else None
 
@@ -39,8 +43,12 @@ class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
         file = self._own(filename)
         return file.read_bytes() if mode == MODE_BINARY and file else b""
 
+    def borrow(self, folder: Path) -> None:
+        """From now on, read the files of another folder, and remove none."""
+        self._directory, self._borrowed = folder, True
+
     def remove(self, file_path: Any) -> None:
-        if file := self._own(file_path):
+        if not self._borrowed and (file := self._own(file_path)):
             file.unlink(missing_ok=True)
 
     def _own(self, name: Any) -> Path | None:
@@ -64,18 +72,28 @@ class _KnownSettings(diskcache.Cache):  # type: ignore[misc]
 class Store:
     """A mapping from text to bytes that survives the process, and that several may share."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, borrowed: bool = False) -> None:
+        """A ``borrowed`` folder is never written to, and may be read-only."""
         self.folder = folder
+        # SQLite cannot open a database without writing beside it, so a borrowed one is copied.
+        self._copy = TemporaryDirectory() if borrowed else None
         with self._faults():
-            if any(file.is_symlink() for file in folder.glob(f"{DATABASE}*")):
+            files = [folder / f"{DATABASE}{ending}" for ending in ("", "-wal", "-shm", "-journal")]
+            if any(file.is_symlink() for file in files):
                 raise sqlite3.DatabaseError("its database is a link to somewhere else")
-            if not folder.exists():
+            if self._copy:
+                for file in filter(Path.is_file, files[:2]):
+                    shutil.copyfile(file, Path(self._copy.name, file.name))
+            elif not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / ".gitignore").write_text("*\n")
             try:
-                self._cache = _KnownSettings(folder, disk=_BytesOnly, **_SETTINGS)
+                home = self._copy.name if self._copy else folder
+                self._cache = _KnownSettings(home, disk=_BytesOnly, **_SETTINGS)
             except (TypeError, AttributeError) as error:
                 raise sqlite3.DatabaseError("its settings are not diskcache's") from error
+        if borrowed:
+            self._cache.disk.borrow(folder)
 
     def get(self, key: str) -> bytes | None:
         """The value, or None if there is no such key. A damaged value may be any bytes."""
@@ -97,6 +115,8 @@ class Store:
 
     def close(self) -> None:
         self._cache.close()
+        if self._copy:
+            self._copy.cleanup()
 
     @contextmanager
     def _faults(self) -> Iterator[None]:

@@ -1,1 +1,1 @@
-"""Files that come in and go out: competition folders and submissions."""
+"""Files that come in and go out: competition folders, prediction files and submissions."""

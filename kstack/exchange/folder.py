@@ -68,7 +68,7 @@ def read_folder(path: FilePath, options: dict[str, Any]) -> Download:
         train = train.drop(columns=unused)
     column = find_column(train.columns, targets[0]) if len(targets) == 1 else None
     if sample and column is not None and not {"metric", "task"} & set(options):
-        options["metric"] = _implied_metric(sample, options["id"], train[column])
+        options["metric"] = implied_metric(sample, options["id"], train[column])
     return Download(train, test, options, sample)
 
 
@@ -124,7 +124,7 @@ def _find_target(train: pd.DataFrame, spare: Sequence[str], sample: Sample | Non
     raise KstackError(f"Cannot tell which column is the target. {hint} Pass target= (--target).")
 
 
-def _implied_metric(sample: Sample, id: Any, column: pd.Series) -> str | None:
+def implied_metric(sample: Sample, id: Any, column: pd.Series) -> str | None:
     """A metric whose submissions look like the sample, where the default's would not."""
     answers = sample.answers(id)
     if len(answers) > 1:

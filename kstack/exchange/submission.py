@@ -11,12 +11,12 @@ import pandas as pd
 from kstack.exchange.sample import Sample, class_columns
 from kstack.messages import KstackError, count, notice, some
 from kstack.problem.columns import column_named
+from kstack.problem.decisions import Decision, check_decision
 from kstack.problem.files import PARQUET, find_column, written_atomically
 from kstack.problem.ids import as_text, check_ids, locate, text_of
-from kstack.problem.kinds import GET_PROBABILITIES, convert
+from kstack.problem.kinds import GET_PROBABILITIES
 from kstack.problem.predictions import Predictions
 from kstack.problem.problem import Problem
-from kstack.problem.target import Target
 from kstack.problem.types import Array, FilePath, Rows
 
 
@@ -56,14 +56,18 @@ def make_form(problem: Problem, sample: Sample | None) -> Form:
     )
 
 
-def write_submission(member: Predictions, path: FilePath, sample: Sample | None) -> pd.DataFrame:
+def write_submission(
+    member: Predictions, path: FilePath, sample: Sample | None, decision: Any
+) -> pd.DataFrame:
     """Write a member's test predictions, and return what was written."""
     form = make_form(member.problem, sample)
     if sample is not None and sample.path == Path(path).expanduser().resolve():
         raise KstackError(f"{path} is the sample submission. Write to another path.")
     cells = {form.id_column: _plain(form.ids)}
     cells |= zip(
-        form.columns, (column[form.rows] for column in _answers(member, form)), strict=True
+        form.columns,
+        (column[form.rows] for column in _answers(member, form, decision)),
+        strict=True,
     )
     frame = pd.DataFrame({name: cells[name] for name in form.header})
     for text in form.notices:
@@ -76,10 +80,12 @@ def write_submission(member: Predictions, path: FilePath, sample: Sample | None)
     return frame
 
 
-def _answers(member: Predictions, form: Form) -> list[Array]:
+def _answers(member: Predictions, form: Form, decision: Any) -> list[Array]:
     problem, test = member.problem, member.test
     assert test is not None
-    if not member.scorable or (form.by_class and member.kind == "margin" and test.ndim == 1):
+    if not member.scorable or (
+        form.by_class and member.kind in ("margin", "rank") and test.ndim == 1
+    ):
         raise KstackError(
             f"{member.name!r} predicts {member.kind}s, and this submission needs probabilities. "
             f"{GET_PROBABILITIES}, add a level above it, or choose another with model=."
@@ -89,17 +95,32 @@ def _answers(member: Predictions, form: Form) -> list[Array]:
             f"{count((~np.isfinite(test)).sum(), 'test prediction')} of {member.name!r} are "
             "infinite. Look for extreme features in the test rows, or choose another with model=."
         )
+    if decision is not None and (problem.metric.needs != "label" or form.by_class):
+        raise KstackError(
+            f"decision= turns predictions into labels, and this submission holds none: its metric "
+            f"is {problem.metric.name}."
+        )
     if form.by_class:
         return [1 - test, test] if test.ndim == 1 else list(test.T)
-    pairs = zip(problem.targets, problem.by_target(test), strict=True)
-    return [_cells(convert(p, member.threshold, t, problem.metric), t, problem) for t, p in pairs]
-
-
-def _cells(converted: Array, target: Target, problem: Problem) -> Array:
+    if problem.metric.needs == "label":
+        codes = problem.by_target(member.labels_of(test, _decisions(member, decision)))
+        return [target.labels[own] for target, own in zip(problem.targets, codes, strict=True)]
     if problem.metric.needs == "top":
-        labels = np.array([text_of(label) for label in target.labels], dtype=object)
-        return np.array([" ".join(row) for row in labels[converted].tolist()], dtype=object)
-    return target.labels[converted] if problem.metric.needs == "label" else converted
+        top = np.array(problem.columns, dtype=object)[problem.metric.convert(test)]
+        return [np.array([" ".join(row) for row in top.tolist()], dtype=object)]
+    return [problem.metric.convert(own) for own in problem.by_target(test)]
+
+
+def _decisions(member: Predictions, given: Any) -> list[Decision]:
+    """One for each target. A single threshold may stand for several."""
+    targets = member.problem.targets
+    chosen: Any = member.decision if given is None else given
+    each = (
+        chosen
+        if len(targets) > 1 and np.shape(chosen)[:1] == (len(targets),)
+        else [chosen] * len(targets)
+    )
+    return [check_decision(one, target) for one, target in zip(each, targets, strict=True)]
 
 
 def _plain(ids: pd.Index) -> Array:

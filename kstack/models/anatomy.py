@@ -2,15 +2,18 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
 #: Settings that live outside an estimator's parameters, and that a copy must keep.
 _SETTINGS = ("_sklearn_output_config", "_metadata_request")
+_SEED = re.compile("seed|random_state")
 
 
 def fresh(value: Any) -> Any:
@@ -59,6 +62,26 @@ def parts(value: Any) -> Iterator[Any]:
         yield value
         params = parameters(value)
         yield from parts(getattr(value, "__dict__", {}) if params is None else params)
+
+
+def describe(value: Any) -> Any:
+    """An estimator's class and parameters as plain JSON values, less its seeds and any data."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str | int | None) or (isinstance(value, float) and np.isfinite(value)):
+        return value
+    if isinstance(value, list | tuple) and len(value) <= 100:
+        return [describe(item) for item in value]
+    if isinstance(value, dict):
+        given = {str(name): item for name, item in value.items() if item is not None}
+        return {name: describe(item) for name, item in given.items() if not _SEED.search(name)}
+    if (params := parameters(value)) is not None:
+        return {"class": type(value).__name__, "parameters": describe(params)}
+    if _is_part(value):
+        return {"class": type(value).__name__}
+    return (
+        str(value) if isinstance(value, float) else getattr(value, "__name__", type(value).__name__)
+    )
 
 
 def library_of(value: Any) -> str:

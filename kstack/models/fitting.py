@@ -38,13 +38,14 @@ class EstimatorJob(Job):
     #: None unless early stopping uses them.
     groups: Rows | None
     forward: bool
+    times: Rows | None
 
     def data(self) -> Sequence[Any]:
         forward = self.forward and self.recipe.patience is not None
         # The exact dtypes matter only to an estimator that is handed the frame as it is.
         raw = isinstance(self.X, pd.DataFrame) and takes_raw_table(self.recipe.estimator)
         dtypes = [str(dtype) for dtype in self.X.dtypes] if raw else None
-        return self.X, self.X_test, self.extra, self.groups, forward, dtypes
+        return self.X, self.X_test, self.extra, self.groups, forward, self.times, dtypes
 
     def expected_kind(self) -> Kind:
         return Lesson.of(last_step(self.recipe.estimator), self.target).expected_kind()
@@ -55,6 +56,9 @@ class EstimatorJob(Job):
     def cost(self, n_rows: int) -> float:
         outputs = len(self.target.labels) if self.target.task == "multiclass" else 1
         return settings.guess_seconds(self.recipe.estimator, n_rows, self.X.shape[1], outputs)
+
+    def gains_from_threads(self) -> bool:
+        return settings.gains_from_threads(self.recipe.estimator)
 
     def suits_threads(self) -> bool:
         return settings.suits_threads(self.recipe.estimator)
@@ -78,7 +82,9 @@ class EstimatorJob(Job):
                 booster.pin(last, folds)
             else:
                 cross = booster.can_watch_two(last)
-                watch = plan_watch(train, valid, self.groups, forward=self.forward, cross=cross)
+                watch = plan_watch(
+                    train, valid, self.groups, forward=self.forward, cross=cross, times=self.times
+                )
                 sizes = [
                     len(r) if self.weights is None else self.weights[r].sum() for r in watch.sets
                 ]

@@ -65,7 +65,7 @@ class Learner:
         """Fit on a raw table and a target in the form of `Target.y`."""
         X, y = train.X, train.y
         if self.lesson.classifies:
-            self.codes, y = np.unique(self.as_codes(y), return_inverse=True)
+            self.codes, y = np.unique(self.target.codes(y), return_inverse=True)
             self.taught = self.target.labels[self.codes]
             # XGBoost inside a wrapper needs 0..K-1, and scikit-learn takes 0.5 for a quantity.
             wrapped = not booster_for(self.last) and any(map(booster_for, parts(self.last)))
@@ -75,10 +75,6 @@ class Learner:
         if is_pipeline(self.estimator):
             X, y, fit_params = self._fit_head(X, y, fit_params)
         self.fit_last(Part(X, y, fit_params.pop("sample_weight", train.weights)), fit_params)
-
-    def as_codes(self, y: Array) -> Array:
-        """Class codes, also where the target is a regression on ordered labels."""
-        return np.searchsorted(self.target.labels, y) if self.target.task == "regression" else y
 
     def fit_last(self, train: Part, fit_params: dict[str, Any]) -> None:
         X, y, weights = train
@@ -176,7 +172,7 @@ class BoosterLearner(Learner):
     def _watchable(self, part: Part) -> Part:
         X, y, weights = part
         if self.lesson.classifies:
-            y = pd.Index(self.codes).get_indexer(pd.Index(self.as_codes(y)))
+            y = pd.Index(self.codes).get_indexer(pd.Index(self.target.codes(y)))
             if (unseen := y < 0).any() and not unseen.all():
                 # A class that the training part lacks cannot be scored.
                 weights = np.where(unseen, 0.0, 1.0 if weights is None else weights)

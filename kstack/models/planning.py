@@ -54,6 +54,7 @@ def plan_jobs(model: Model, inputs: Inputs) -> list[EstimatorJob]:
                 extra=_extra_rows(model, inputs, X, number, log),
                 groups=problem.groups if recipe.patience else None,
                 forward=inputs.folds.forward,
+                times=inputs.folds.times,
             )
         )
     return jobs

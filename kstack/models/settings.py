@@ -59,6 +59,11 @@ def configure(estimator: Any, seed: int, repeat: int, threads: int) -> None:
             part.n_jobs = threads if len(list(parts(part))) == 1 else 1
 
 
+def gains_from_threads(estimator: Any) -> bool:
+    """Whether one fit is faster on several cores."""
+    return any(booster_for(p) or type(p).__module__.startswith(_THREADED) for p in parts(estimator))
+
+
 def suits_threads(estimator: Any) -> bool:
     """Whether several copies can be fitted side by side in one process."""
     return all(
@@ -78,7 +83,13 @@ def guess_seconds(estimator: Any, n_rows: int, n_columns: int, n_outputs: int) -
         if booster := booster_for(part):
             seconds += booster.rounds(part) * n_outputs * (1e-3 + 2e-9 * cells)
         elif isinstance(trees := getattr(part, "n_estimators", None), Integral):
-            seconds += int(trees) * (1e-3 + 2e-8 * n_rows * log2(n_rows) * n_columns**0.5)
+            drawn = getattr(part, "max_samples", None)
+            rows = (
+                drawn
+                if isinstance(drawn, int)
+                else n_rows * (drawn if isinstance(drawn, float) else 1)
+            )
+            seconds += int(trees) * (1e-3 + 2e-8 * rows * log2(n_rows) * n_columns**0.5)
         else:
             seconds += 1e-7 * cells
     return seconds

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kstack.messages import KstackError
-from kstack.problem.folds import first_share
+from kstack.problem.splitting import first_share
 from kstack.problem.types import Array, Rows
 
 #: The share of the training part that is set aside where the validation rows cannot be used.
@@ -23,7 +23,13 @@ class Watch:
 
 
 def plan_watch(
-    train: Rows, valid: Rows, groups: Rows | None, *, forward: bool, cross: bool
+    train: Rows,
+    valid: Rows,
+    groups: Rows | None,
+    *,
+    forward: bool,
+    cross: bool,
+    times: Rows | None = None,
 ) -> Watch:
     """Choose the stopping rows, by position and group and never by label."""
     if cross and not forward:
@@ -31,9 +37,9 @@ def plan_watch(
         if units.max() > 0:
             first = _scatter(units.max() + 1)[units] % 2 == 0
             return Watch(train, (valid[first], valid[~first]))
-    rows = np.unique(train)
+    rows = np.flatnonzero(np.bincount(train))
     if forward:
-        ranked = rows[::-1]
+        ranked = (rows if times is None else rows[times[rows].argsort()])[::-1]
     else:
         units = np.unique(rows if groups is None else groups[rows], return_inverse=True)[1]
         ranked = rows[_scatter(units.max() + 1)[units].argsort(kind="stable")]

@@ -3,6 +3,7 @@
 import os
 import warnings
 import zlib
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,17 +41,29 @@ def read_table(
     verbatim: Collection[Hashable] = (),
     text: Collection[Hashable] = (),
     labels: Collection[Hashable] = (),
+    header: bool = True,
+    keep_index: bool = False,
 ) -> pd.DataFrame:
     """Read a CSV (plain or compressed) or Parquet file.
 
     A CSV's ``verbatim`` columns stay as written, so that the ids ``007`` and ``NA`` survive.
     Its ``text`` columns are never taken for numbers. In ``labels``, "None" is not a gap.
+    Without a ``header``, columns are called "0", "1" and so on. A saved pandas index is dropped
+    unless ``keep_index`` is set.
     """
     with _reading(path) as file:
         if file.suffix.lower() in PARQUET:
             frame = pd.read_parquet(file)
             return frame.reset_index(drop=not any(frame.index.names))
-        return _read_csv(file, verbatim, text, labels)
+        frame = _read_csv(file, verbatim, text, labels, header)
+        nameless = [] if keep_index else [name for name in frame.columns if _unnamed(name)]
+        return frame.drop(columns=[name for name in nameless if _is_row_number(frame[name])])
+
+
+def first_line(path: FilePath) -> list[str]:
+    """The cells of a CSV's first line, whether or not they are column names."""
+    with _reading(path) as file:
+        return _first_line(file)[1]
 
 
 def read_header(path: FilePath) -> list[str]:
@@ -60,7 +73,7 @@ def read_header(path: FilePath) -> list[str]:
             from pyarrow.parquet import read_schema
 
             return [name for name in read_schema(file).names if not name.startswith("__index_")]
-        return [name for name in _dialect(file)[1].values() if not _unnamed(name)]
+        return [name for name in _dialect(file)[1] if not _unnamed(name)]
 
 
 @contextmanager
@@ -119,25 +132,29 @@ def _reading(path: FilePath) -> Iterator[Path]:
         ) from error
 
 
-def _dialect(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """The options that split the header into most columns, and each column's tidy name."""
-    options = [{"sep": sep, "skipinitialspace": True, "index_col": False} for sep in _SEPARATORS]
-    headers = [_header(file, option) for option in options]
-    option, header = max(zip(options, headers, strict=True), key=lambda pair: len(pair[1]))
+def _first_line(file: Path) -> tuple[dict[str, Any], list[str]]:
+    """The options that split the first line into most cells, and those cells."""
+    options: list[dict[str, Any]] = [
+        {"sep": sep, "skipinitialspace": True, "index_col": False} for sep in _SEPARATORS
+    ]
+    lines = [
+        pd.read_csv(file, header=None, nrows=1, dtype=str, na_filter=False, **o) for o in options
+    ]
+    option, line = max(zip(options, lines, strict=True), key=lambda pair: pair[1].shape[1])
+    return option, [cell.strip() for cell in line.iloc[0]]
+
+
+def _dialect(file: Path, header: bool = True) -> tuple[dict[str, Any], list[str]]:
+    """The options to read a CSV with, and its column names."""
+    options, cells = _first_line(file)
+    names = [(cell or f"Unnamed: {k}") if header else str(k) for k, cell in enumerate(cells)]
     # pandas would rename a repeated column, and a second copy of the target would be a feature.
-    first = (
-        pd.read_csv(file, header=None, nrows=1, dtype=str, **option).iloc[0].dropna().str.strip()
-    )
-    if not first.is_unique:
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
         raise KstackError(
-            f"{file} has several columns called {some(first[first.duplicated()].unique())}. Rename "
-            "them, or add a first line that names the columns."
+            f"{file} has several columns called {some(repeated)}. Rename them, or add a first "
+            "line that names the columns."
         )
-    return option, {name: name.strip() for name in header}
-
-
-def _header(file: Path, options: dict[str, Any]) -> list[str]:
-    return list(pd.read_csv(file, nrows=0, **options).columns)
+    return {**options, "names": names, "header": 0 if header else None}, names
 
 
 def _unnamed(name: str) -> bool:
@@ -149,21 +166,22 @@ def _read_csv(
     verbatim: Collection[Hashable],
     text: Collection[Hashable],
     labels: Collection[Hashable],
+    header: bool,
 ) -> pd.DataFrame:
-    options, names = _dialect(file)
-    as_text = {find_column(names.values(), name) for name in (*verbatim, *text)}
+    options, names = _dialect(file, header)
+    as_text = {find_column(names, name) for name in (*verbatim, *text)}
     gaps: dict[Hashable, tuple[str, ...]] = {
-        **{find_column(names.values(), name): _GAPS for name in labels},
-        **{find_column(names.values(), name): ("",) for name in verbatim},
+        **{find_column(names, name): _GAPS for name in labels},
+        **{find_column(names, name): ("",) for name in verbatim},
     }
     frame: pd.DataFrame = pd.read_csv(
         file,
-        dtype={raw: str for raw, name in names.items() if name in as_text},
+        dtype={name: str for name in names if name in as_text},
         keep_default_na=False,
-        na_values={raw: gaps.get(name, (*_GAPS, "None")) for raw, name in names.items()},
+        na_values={name: gaps.get(name, (*_GAPS, "None")) for name in names},
         low_memory=False,
         **options,
-    ).rename(columns=names)
+    )
 
     filled = frame.notna().any(axis=1)
     if not filled.all() and frame.shape[1] > 1:
@@ -172,9 +190,7 @@ def _read_csv(
         whole = [name for name, one in frame.select_dtypes(float).items() if (one % 1 == 0).all()]
         frame = frame.astype(dict.fromkeys(whole, "int64"))
     for name in list(frame.columns):
-        if _unnamed(name) and _is_row_number(frame[name]):
-            del frame[name]
-        elif pd.api.types.infer_dtype(frame[name]) == "string":
+        if pd.api.types.infer_dtype(frame[name]) == "string":
             frame[name] = frame[name].str.strip()
             if name not in as_text:
                 _refuse_decimal_commas(frame[name], file)

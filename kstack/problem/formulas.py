@@ -6,12 +6,15 @@ A score that the rows leave undefined, such as the AUC of one class, is NaN.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from kstack.problem.types import Array
 
 Formula = Callable[[Array, Array, Array | None], float]
+#: A metric of labels, from confusion tables (true by predicted) along any leading axes.
+TableFormula = Callable[[Array], Any]
 
 
 def _mean(values: Array, weights: Array | None) -> float:
@@ -36,13 +39,22 @@ def _one_against_rest(formula: Formula) -> Formula:
     def extended(y: Array, score: Array, weights: Array | None) -> float:
         if score.ndim == 1:
             return formula(y == 1, score, weights)
-        return float(np.mean([formula(y == k, score[:, k], weights) for k in np.unique(y)]))
+        return float(
+            np.mean([formula(y == k, score[:, k], weights) for k in np.flatnonzero(np.bincount(y))])
+        )
 
     return extended
 
 
 @_one_against_rest
 def auc(positive: Array, score: Array, weights: Array | None) -> float:
+    if weights is None:
+        # Sorting values is several times faster than sorting their positions.
+        high, low = np.sort(score.compress(positive)), np.sort(score.compress(~positive))
+        below = low.searchsorted(high)
+        tied = np.append(low, np.nan).take(below) == high
+        beaten = 2 * below.sum() + (low.searchsorted(high[tied], "right") - below[tied]).sum()
+        return float(beaten / np.float64(2 * len(high) * len(low)))
     true, false = _positives_above(positive, score, weights)
     return float(np.trapezoid(np.append(0, true), np.append(0, false)) / (true[-1] * false[-1]))
 
@@ -72,42 +84,51 @@ def _confusion(y: Array, label: Array, weights: Array | None) -> Array:
     return np.bincount(y * size + label, weights, size * size).reshape(size, size).astype(float)
 
 
-def accuracy(y: Array, label: Array, weights: Array | None) -> float:
-    return _mean(y == label, weights)
+def on_labels(of_table: TableFormula) -> Formula:
+    """The formula that builds one confusion table and applies ``of_table``."""
+    return lambda y, label, weights: float(of_table(_confusion(y, label, weights)))
 
 
-def balanced_accuracy(y: Array, label: Array, weights: Array | None) -> float:
-    table = _confusion(y, label, weights)
-    return float(np.nanmean(table.diagonal() / table.sum(axis=1)))
+def _right(tables: Array) -> Array:
+    return tables.diagonal(axis1=-2, axis2=-1)
 
 
-def _f1_by_class(y: Array, label: Array, weights: Array | None) -> Array:
-    table = _confusion(y, label, weights)
-    return np.asarray(2 * table.diagonal() / (table.sum(axis=0) + table.sum(axis=1)))
+def _mean_of_defined(values: Array) -> Any:
+    return np.nansum(values, axis=-1) / (~np.isnan(values)).sum(axis=-1)
 
 
-def f1(y: Array, label: Array, weights: Array | None) -> float:
-    return float(np.nan_to_num(_f1_by_class(y, label, weights)[1]))
+def accuracy(tables: Array) -> Any:
+    return _right(tables).sum(axis=-1) / tables.sum(axis=(-2, -1))
 
 
-def macro_f1(y: Array, label: Array, weights: Array | None) -> float:
-    return float(np.nanmean(_f1_by_class(y, label, weights)))
+def balanced_accuracy(tables: Array) -> Any:
+    return _mean_of_defined(_right(tables) / tables.sum(axis=-1))
 
 
-def mcc(y: Array, label: Array, weights: Array | None) -> float:
-    table = _confusion(y, label, weights)
-    true, said = table.sum(axis=1), table.sum(axis=0)
-    spread = (true.sum() ** 2 - true @ true) * (said.sum() ** 2 - said @ said)
-    agreement = table.trace() * table.sum() - true @ said
-    return float(agreement / np.sqrt(spread)) if spread > 0 else 0.0
+def _f1_by_class(tables: Array) -> Any:
+    return 2 * _right(tables) / (tables.sum(axis=-2) + tables.sum(axis=-1))
 
 
-def qwk(y: Array, label: Array, weights: Array | None) -> float:
-    table = _confusion(y, label, weights)
-    steps = np.arange(len(table))
+def f1(tables: Array) -> Any:
+    return np.nan_to_num(_f1_by_class(tables)[..., 1])
+
+
+def macro_f1(tables: Array) -> Any:
+    return _mean_of_defined(_f1_by_class(tables))
+
+
+def mcc(tables: Array) -> Any:
+    true, said, total = tables.sum(axis=-1), tables.sum(axis=-2), tables.sum(axis=(-2, -1))
+    spread = (total**2 - np.vecdot(true, true)) * (total**2 - np.vecdot(said, said))
+    agreement = _right(tables).sum(axis=-1) * total - np.vecdot(true, said)
+    return np.where(spread > 1e-12 * total**4, agreement / np.sqrt(spread), 0.0)
+
+
+def qwk(tables: Array) -> Any:
+    steps = np.arange(tables.shape[-1])
     cost = np.subtract.outer(steps, steps) ** 2
-    chance = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
-    return float(1 - (cost * table).sum() / (cost * chance).sum())
+    by_chance = np.vecdot(tables.sum(axis=-1) @ cost, tables.sum(axis=-2))
+    return 1 - (cost * tables).sum(axis=(-2, -1)) * tables.sum(axis=(-2, -1)) / by_chance
 
 
 def mean_average_precision(y: Array, top: Array, weights: Array | None) -> float:

@@ -68,10 +68,10 @@ class Inputs:
         return {}
 
     def _columns(self, member: Predictions, values: Array, target: int | None) -> dict[str, Array]:
-        targets = self.problem.targets
         if target is not None:
             values = self.problem.by_target(values)[target]
         if values.ndim == 1:
             return {member.name: values}
-        suffixes = list(targets[0].labels) if len(targets) == 1 else [one.name for one in targets]
-        return {f"{member.name}_{suffix}": values[:, k] for k, suffix in enumerate(suffixes)}
+        return {
+            f"{member.name}_{name}": values[:, k] for k, name in enumerate(self.problem.columns)
+        }

@@ -11,7 +11,7 @@ from kstack.messages import KstackError, some
 from kstack.problem.columns import column_for, column_named, names_in, without
 from kstack.problem.ids import as_text, check_ids
 from kstack.problem.metrics import DEFAULT_METRIC, Metric, Scoring, find_metric
-from kstack.problem.problem import Problem
+from kstack.problem.problem import Problem, side_by_side
 from kstack.problem.tables import align, as_table, text_columns
 from kstack.problem.target import Target, make_target
 from kstack.problem.types import Array, Rows, Table
@@ -61,7 +61,7 @@ def make_problem(
     if task is None and len(targets) > 1 and metric is None and not _all_binary(targets):
         targets = tuple(make_target(column, "regression", None) for column in columns)
         scoring = find_metric(DEFAULT_METRIC["regression"])
-    targets = _suit_metric(targets, scoring)
+    targets = suit_metric(targets, scoring)
 
     group_codes = group_names = None
     if groups is not None:
@@ -78,7 +78,9 @@ def make_problem(
         test_ids=test_ids,
         groups=group_codes,
         group_names=group_names,
-        weights=None if sample_weight is None else _weights(role(sample_weight, "sample_weight")),
+        weights=None
+        if sample_weight is None
+        else check_weights(role(sample_weight, "sample_weight")),
         fold_column=None if fold_column is None else role(fold_column, "cv"),
         reserved=reserved,
     )
@@ -126,7 +128,8 @@ def _all_binary(targets: Sequence[Target]) -> bool:
     return all(target.task == "binary" for target in targets)
 
 
-def _suit_metric(targets: tuple[Target, ...], metric: Scoring) -> tuple[Target, ...]:
+def suit_metric(targets: tuple[Target, ...], metric: Scoring) -> tuple[Target, ...]:
+    """Check that the metric can score the targets, and give them any classes that it needs."""
     if len(targets) > 1 and targets[0].task != "regression" and not _all_binary(targets):
         raise KstackError(
             "Several targets must be all binary or all numeric, but "
@@ -158,17 +161,16 @@ def _suit_metric(targets: tuple[Target, ...], metric: Scoring) -> tuple[Target, 
 
 def _try_metric(problem: Problem) -> None:
     """Score a trivial prediction, so that a metric that cannot work fails before any fit."""
-    if problem.metric.formula.__module__.endswith(".formulas"):
+    if problem.metric.built_in:
         return
-    guesses = [
-        np.full((problem.n_rows, len(target.labels)), 1 / len(target.labels))
-        if target.task == "multiclass"
-        else np.full(problem.n_rows, target.y.mean())
-        for target in problem.targets
-    ]
-    predicted = guesses[0] if len(guesses) == 1 else np.column_stack(guesses)
+    rows = np.arange(problem.n_rows)
+    if problem.metric.needs == "label":
+        said = side_by_side([target.codes(target.y) for target in problem.targets])
+    else:
+        said = problem.truth(rows)
+        said = (said + said.mean(axis=0)) / 2
     try:
-        problem.score(predicted, np.arange(problem.n_rows), 0.5)
+        problem.score(said, rows)
     except (TypeError, ValueError) as error:
         raise KstackError(
             f"The metric {problem.metric.name!r} cannot score this {problem.task} target: {error}"
@@ -184,7 +186,8 @@ def _groups(column: pd.Series) -> tuple[Rows, pd.Index]:
     return codes, as_text(names)
 
 
-def _weights(column: pd.Series) -> Array:
+def check_weights(column: pd.Series) -> Array:
+    """Sample weights as floats."""
     weights = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, True, np.nan)
     bad = column.index[~np.isfinite(weights) | (weights < 0)]
     if len(bad) or not weights.any():

@@ -68,6 +68,10 @@ class Job(ABC):
         """A rough guess at the seconds of one fit on one core."""
         return 0.0
 
+    def gains_from_threads(self) -> bool:
+        """Whether one fit is faster on several cores."""
+        return False
+
     def suits_threads(self) -> bool:
         """Whether fits can share a process: they release the GIL and keep no global state."""
         return True

@@ -1,49 +1,50 @@
-"""Which kind of prediction serves which purpose, and how it is converted."""
+"""Which kind of prediction serves which purpose, and how predictions are held."""
 
 import numpy as np
 
-from kstack.problem.metrics import Scoring
-from kstack.problem.target import Target
 from kstack.problem.types import Array, Kind, Need
 
 #: The kinds that each need of a metric takes. It refuses the others.
 TAKES: dict[Need, tuple[Kind, ...]] = {
     "probability": ("probability",),
-    "order": ("probability", "margin", "label"),
-    "top": ("probability", "margin", "label"),
-    "label": ("probability", "margin", "label", "value"),
+    "order": ("probability", "margin", "rank", "label"),
+    "top": ("probability", "margin", "rank", "label"),
+    "label": ("probability", "margin", "rank", "label", "value"),
     "value": ("value", "probability", "label"),
 }
 
 #: The kind that a mean of each kind has. Only kinds with the same entry may be averaged together.
+#: The combiners that learn take any mix, since they first turn each into probabilities or logits.
 AVERAGES_AS: dict[Kind, Kind] = {
     "probability": "probability",
     "label": "probability",
     "margin": "margin",
+    "rank": "rank",
     "value": "value",
 }
 
 GET_PROBABILITIES = "Wrap a model that has no predict_proba in CalibratedClassifierCV"
 
 
-def cut_points(target: Target) -> Array:
-    """Where a value passes from one ordered label to the next."""
-    return np.asarray((target.labels[:-1] + target.labels[1:]) / 2)
-
-
-def convert(predicted: Array, threshold: float, target: Target, metric: Scoring) -> Array:
-    """One target's predictions in the form that the metric needs; labels as class codes."""
-    if metric.needs == "top":
-        return np.argsort(-predicted, axis=1, kind="stable")[:, : metric.top]
-    if metric.needs != "label":
-        return np.maximum(predicted, 0) if metric.log else predicted
-    if target.task == "regression":
-        return np.searchsorted(cut_points(target), predicted)
-    if target.task == "binary":
-        return (predicted > threshold).astype(np.intp)
-    return np.asarray(predicted.argmax(axis=1))
-
-
 def to_log(values: Array) -> Array:
     """Predictions on the scale where a log metric combines them."""
     return np.asarray(np.log1p(np.maximum(values, 0)))
+
+
+def gaps_in(values: Array) -> Array:
+    """Whether each row lacks a prediction."""
+    return np.asarray(
+        np.isnan(values)
+        if values.ndim == 1
+        else np.isnan(values @ np.ones(values.shape[1], values.dtype))
+    )
+
+
+def narrow(values: Array) -> Array:
+    """Predictions in float32, which halves a large stack's memory, unless that would show."""
+    if values.dtype == np.float32:
+        return values
+    some = values[:: max(1, len(values) // 1000)]
+    if len(some := some[np.isfinite(some)]) and np.abs(some).max() > 1000 * some.std():
+        return values  # Small differences on a large offset, as between timestamps.
+    return values.astype(np.float32)

@@ -2,12 +2,16 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from kstack.messages import KstackError, suggest
 from kstack.problem import formulas
+from kstack.problem.target import Target
 from kstack.problem.types import Array, Need, Task
 
 _CLASSES: tuple[Task, ...] = ("binary", "multiclass")
@@ -60,6 +64,47 @@ class Scoring:
     log: bool = False
     #: Whether ``formula`` gets the user's labels instead of class codes.
     labelled: bool = False
+    #: Whether a fitted threshold, multipliers or cut points can improve it.
+    decides: bool = False
+    #: The same metric on many confusion tables at once, which makes fitting a decision fast.
+    of_table: formulas.TableFormula | None = None
+
+    def measure(self, target: Target, y: Array, said: Array, weights: Array | None) -> float:
+        """Score one target. ``said`` holds predictions, or class codes if labels are needed."""
+        if self.needs == "label":
+            y = target.codes(y)
+        else:
+            said = self.convert(said)
+        if self.labelled and self.needs != "value":
+            y = target.labels[y]
+            said = target.labels[said] if self.needs == "label" else said
+        # One fold may leave a score undefined. It is then NaN, which needs no warning.
+        with (
+            np.errstate(all="ignore") if self.built_in else warnings.catch_warnings(action="ignore")
+        ):
+            return self.formula(y, said, weights)
+
+    def gain(self, target: Target, y: Array, said: Array, weights: Array | None) -> float:
+        """The score with the sign that makes greater better, and the worst where undefined."""
+        score = self.measure(target, y, said, weights)
+        return -np.inf if np.isnan(score) else score if self.greater_is_better else -score
+
+    def convert(self, predicted: Array) -> Array:
+        """One target's predictions as the metric takes them, unless it takes labels."""
+        if self.needs == "top":
+            return np.argsort(-predicted, axis=1, kind="stable")[:, : self.top]
+        if self.needs != "order":
+            predicted = predicted.astype(np.float64, copy=False)
+        return np.maximum(predicted, 0) if self.log else predicted
+
+    @property
+    def built_in(self) -> bool:
+        return self.formula.__module__ == formulas.__name__
+
+
+def _of_labels(of_table: formulas.TableFormula, tasks: tuple[Task, ...]) -> Scoring:
+    formula, decides = formulas.on_labels(of_table), of_table is not formulas.accuracy
+    return Scoring(of_table.__name__, formula, "label", tasks, decides=decides, of_table=of_table)
 
 
 _BUILT_IN = {
@@ -69,18 +114,20 @@ _BUILT_IN = {
         Scoring("gini", formulas.gini, "order", _CLASSES),
         Scoring("average_precision", formulas.average_precision, "order", _CLASSES),
         Scoring("logloss", formulas.logloss, "probability", _CLASSES, False),
-        Scoring("accuracy", formulas.accuracy, "label", _TASKS["label"]),
-        Scoring("balanced_accuracy", formulas.balanced_accuracy, "label", _CLASSES),
-        Scoring("f1", formulas.f1, "label", ("binary",)),
-        Scoring("macro_f1", formulas.macro_f1, "label", _CLASSES),
-        Scoring("mcc", formulas.mcc, "label", _CLASSES),
-        Scoring("qwk", formulas.qwk, "label", ("regression", *_CLASSES)),
+        _of_labels(formulas.accuracy, _TASKS["label"]),
+        _of_labels(formulas.balanced_accuracy, _CLASSES),
+        _of_labels(formulas.f1, ("binary",)),
+        _of_labels(formulas.macro_f1, _CLASSES),
+        _of_labels(formulas.mcc, _CLASSES),
+        _of_labels(formulas.qwk, ("regression", *_CLASSES)),
         Scoring("rmse", formulas.rmse, "value", _VALUES, False),
         Scoring("rmsle", formulas.rmsle, "value", ("regression",), False, log=True),
         Scoring("mae", formulas.mae, "value", _VALUES, False),
         Scoring("r2", formulas.r2, "value", _VALUES),
     )
 }
+#: scikit-learn's names for the same numbers.
+_SYNONYMS = {"roc_auc": "auc", "f1_macro": "macro_f1", "matthews_corrcoef": "mcc"}
 
 
 def find_metric(metric: str | Metric, *, weighted: bool = False) -> Scoring:
@@ -89,7 +136,15 @@ def find_metric(metric: str | Metric, *, weighted: bool = False) -> Scoring:
         name = getattr(metric.func, "__name__", "metric").strip("<>")
         formula = _formula(name, metric.func, weighted)
         tasks = _TASKS[metric.needs]
-        return Scoring(name, formula, metric.needs, tasks, metric.greater_is_better, labelled=True)
+        return Scoring(
+            name,
+            formula,
+            metric.needs,
+            tasks,
+            metric.greater_is_better,
+            labelled=True,
+            decides=True,
+        )
     if not isinstance(metric, str):
         raise KstackError(
             "metric= takes a name or a Metric. Wrap a function as "
@@ -99,7 +154,7 @@ def find_metric(metric: str | Metric, *, weighted: bool = False) -> Scoring:
     if match := re.fullmatch(r"map@([1-9]\d*)", name):
         formula = formulas.mean_average_precision
         return Scoring(name, formula, "top", ("multiclass",), top=int(match[1]))
-    return _BUILT_IN.get(name) or _from_scorer(name, weighted)
+    return _BUILT_IN.get(_SYNONYMS.get(name, name)) or _from_scorer(name, weighted)
 
 
 def _from_scorer(name: str, weighted: bool) -> Scoring:

@@ -8,9 +8,11 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from kstack.problem.decisions import Decision, decide, default_decision, fit_decision, is_fitted_for
 from kstack.problem.folds import Folds
-from kstack.problem.kinds import TAKES, cut_points
-from kstack.problem.problem import Problem
+from kstack.problem.kinds import TAKES, gaps_in
+from kstack.problem.problem import Problem, side_by_side
+from kstack.problem.splitting import folds_within
 from kstack.problem.types import Array, Kind, Rows
 
 
@@ -24,7 +26,7 @@ class Predictions:
         Read-only, in the row order given: 1-D for a binary or regression target, else a column
         per class or per target. ``oof`` is NaN where no split validates the row, and ``test``
         is None in a stack without test rows.
-    kind : {"probability", "margin", "label", "value"}
+    kind : {"probability", "margin", "rank", "label", "value"}
         Labels are held as indicators: 1 for the class that was predicted and 0 for the others.
     weights : Series or None
         A combiner's weights, by member name.
@@ -36,11 +38,13 @@ class Predictions:
     kind: Kind
     problem: Problem
     folds: Folds
-    source: Literal["fitted", "cached"]
+    source: Literal["fitted", "cached", "imported"]
     threshold: float = 0.5
     weights: pd.Series | None = None
     seconds: float = 0.0
     notes: tuple[str, ...] = ()
+    #: Notes that also hold for whatever is built on these predictions.
+    caveats: tuple[str, ...] = ()
     #: Each split's own predictions, kept where repeated folds make ``oof`` a mean of several.
     by_split: Sequence[Array] | None = None
 
@@ -50,27 +54,34 @@ class Predictions:
                 values.setflags(write=False)
 
     def __repr__(self) -> str:
-        return (
-            f"<Predictions {self.name!r}: {self.kind}, {self.problem.metric.name} "
-            f"{self.score:.5f} on {self.covered.sum():,} rows>"
-        )
+        return f"<Predictions {self.name!r}: {self.summary}>"
+
+    @property
+    def summary(self) -> str:
+        metric, rows = self.problem.metric.name, np.count_nonzero(self.covered)
+        return ", ".join([self.kind, f"{metric} {self.score:.5f} on {rows:,} rows", *self.caveats])
 
     @property
     def classes(self) -> Array | None:
         """The labels in sorted order, the last being the positive class; None for regression."""
         return None if self.problem.task == "regression" else self.problem.targets[0].classes
 
-    @property
-    def decision(self) -> float | Array | None:
-        """The threshold or the cut points that turn predictions into labels, if any."""
-        if self.problem.metric.needs != "label" or self.problem.task == "multiclass":
+    @cached_property
+    def decision(self) -> Decision | None:
+        """What turns predictions into labels, fitted on all out-of-fold rows.
+
+        A threshold, a multiplier for each class, or cut points; one for each of several targets.
+        None unless the metric needs labels.
+        """
+        if self.problem.metric.needs != "label":
             return None
-        return self.threshold if self.classes is not None else cut_points(self.problem.targets[0])
+        decisions = self._fit_decisions(np.flatnonzero(self.covered))
+        return decisions[0] if len(decisions) == 1 else np.array(decisions)
 
     @cached_property
     def covered(self) -> Array:
         """Whether each row has an out-of-fold value."""
-        return np.asarray(~np.isnan(self.oof if self.oof.ndim == 1 else self.oof[:, 0]))
+        return ~gaps_in(self.oof)
 
     @property
     def scorable(self) -> bool:
@@ -80,21 +91,61 @@ class Predictions:
     @cached_property
     def score(self) -> float:
         """The metric on all out-of-fold rows pooled; NaN where it refuses this kind."""
-        return self.score_on(np.flatnonzero(self.covered))
+        return self._score_on(np.flatnonzero(self.covered))
 
     @cached_property
     def fold_scores(self) -> Array:
         """The metric on each split's validation rows."""
-        own: Sequence[Array | None] = self.by_split or [None] * len(self.folds)
-        pairs = zip(self.folds.splits, own, strict=True)
-        return np.array([self.score_on(valid, predicted) for (_, valid), predicted in pairs])
+        if self.by_split and self.scorable and self.problem.metric.needs != "label":
+            pairs = zip(self.by_split, self.folds.splits, strict=True)
+            return np.array([self.problem.score(own, valid) for own, (_, valid) in pairs])
+        return np.array([self.score_on(rows[self.covered[rows]]) for _, rows in self.folds.splits])
 
-    def score_on(self, rows: Rows, predicted: Array | None = None) -> float:
+    @property
+    def spread(self) -> float:
+        """The standard deviation of the fold scores."""
+        scores = self.fold_scores[~np.isnan(self.fold_scores)]
+        return float(scores.std()) if len(scores) > 1 else np.nan
+
+    def score_on(self, rows: Rows) -> float:
         """The metric on some of the covered rows."""
-        if not self.scorable:
+        return self.score if len(rows) == np.count_nonzero(self.covered) else self._score_on(rows)
+
+    def _score_on(self, rows: Rows) -> float:
+        if not self.scorable or not len(rows):
             return np.nan
-        predicted = self.oof[rows] if predicted is None else predicted
-        return self.problem.score(predicted, rows, self.threshold)
+        said = self._labels if self.problem.metric.needs == "label" else self.oof
+        return self.problem.score(said[rows], rows)
+
+    def labels_of(self, predicted: Array, decisions: Sequence[Decision]) -> Array:
+        """Class codes for predictions of this kind, by a decision for each target."""
+        each = zip(self.problem.by_target(predicted), decisions, self.problem.targets, strict=True)
+        return side_by_side([decide(own, how, target, self.kind) for own, how, target in each])
+
+    @cached_property
+    def _labels(self) -> Array:
+        """Each row's class codes, by a decision that was fitted without that row."""
+        problem = self.problem
+        plain = [default_decision(target, self.threshold) for target in problem.targets]
+        labels = self.labels_of(self.oof, plain).astype(np.int32)
+        if not is_fitted_for(problem.metric, self.kind):
+            return labels
+        waiting = self.covered.copy()
+        for train, valid in folds_within(self.folds, self.covered, problem):
+            if len(rows := valid[waiting[valid]]):
+                labels[rows] = self.labels_of(self.oof[rows], self._fit_decisions(train))
+                waiting[rows] = False
+        return labels
+
+    def _fit_decisions(self, rows: Rows) -> list[Decision]:
+        problem = self.problem
+        weights = None if problem.weights is None else problem.weights[rows]
+        return [
+            fit_decision(
+                own, target.y[rows], weights, target, problem.metric, self.kind, self.threshold
+            )
+            for target, own in zip(problem.targets, problem.by_target(self.oof[rows]), strict=True)
+        ]
 
 
 def common_rows(members: Sequence[Predictions]) -> Array:
@@ -106,5 +157,5 @@ def best_of(members: Sequence[Predictions]) -> Predictions:
     """The member with the best score on the rows that all of them cover."""
     rows = np.flatnonzero(common_rows(members))
     sign = 1 if members[0].problem.metric.greater_is_better else -1
-    scores = [m.score if m.covered.sum() == len(rows) else m.score_on(rows) for m in members]
+    scores = [member.score_on(rows) for member in members]
     return members[int(np.nan_to_num(sign * np.array(scores), nan=-np.inf).argmax())]

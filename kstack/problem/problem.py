@@ -1,7 +1,6 @@
 """The `Problem`: what the user's tables say, and how predictions for them are scored."""
 
-import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,7 @@ import pandas as pd
 
 from kstack.messages import KstackError, count, some
 from kstack.problem.columns import column_named, names_in, without
-from kstack.problem.ids import check_ids, locate
-from kstack.problem.kinds import convert
+from kstack.problem.ids import check_ids, locate, text_of
 from kstack.problem.metrics import Scoring
 from kstack.problem.tables import align, as_table, take
 from kstack.problem.target import Target
@@ -57,6 +55,18 @@ class Problem:
         return len(self.ids)
 
     @property
+    def has_ids(self) -> bool:
+        """Whether the user named the training rows."""
+        return self.ids.name is not None
+
+    @property
+    def columns(self) -> list[str]:
+        """The class or target of each column of predictions; none where they are 1-D."""
+        if self.task == "multiclass":
+            return [text_of(label) for label in self.targets[0].labels]
+        return [target.name for target in self.targets] if len(self.targets) > 1 else []
+
+    @property
     def strata(self) -> Array | None:
         """The class of each row, where there is a single target with classes."""
         return self.targets[0].y if len(self.targets) == 1 and self.task != "regression" else None
@@ -65,21 +75,18 @@ class Problem:
         """Predictions cut into one array for each target."""
         return [predicted] if len(self.targets) == 1 else list(predicted.T)
 
-    def score(self, predicted: Array, rows: Rows, threshold: float) -> float:
-        """The metric of the predictions for ``rows``, averaged over the targets."""
-        metric, scores = self.metric, []
+    def truth(self, rows: Rows) -> Array:
+        """What perfect predictions for some rows would be."""
+        columns = [target.y[rows] for target in self.targets]
+        if self.task == "multiclass":
+            return np.asarray(np.eye(len(self.targets[0].labels))[columns[0]])
+        return side_by_side(columns).astype(float)
+
+    def score(self, said: Array, rows: Rows) -> float:
+        """The metric on ``rows``, averaged over the targets. See `Scoring.measure`."""
         weights = None if self.weights is None else self.weights[rows]
-        for target, part in zip(self.targets, self.by_target(predicted), strict=True):
-            y, said = target.y[rows], convert(part, threshold, target, metric)
-            if target.task == "regression" and metric.needs == "label":
-                y = np.searchsorted(target.labels, y)
-            if metric.labelled and metric.needs != "value":
-                y = target.labels[y]
-                said = target.labels[said] if metric.needs == "label" else said
-            # One fold may leave a score undefined. It is then NaN, which needs no warning.
-            with warnings.catch_warnings(action="ignore"):
-                scores.append(metric.formula(y, said, weights))
-        return float(np.mean(scores))
+        pairs = zip(self.targets, self.by_target(said), strict=True)
+        return float(np.mean([self.metric.measure(t, t.y[rows], own, weights) for t, own in pairs]))
 
     def own_tables(self, train: Any, test: Any) -> tuple[Table, Table | None]:
         """Check a member's own tables, and line up their rows with the stack's."""
@@ -107,3 +114,8 @@ class Problem:
                 "data= takes the same rows, in the same order or with the id column."
             )
         return without(table, self.reserved)
+
+
+def side_by_side(by_target: Sequence[Array]) -> Array:
+    """The reverse of `Problem.by_target`."""
+    return by_target[0] if len(by_target) == 1 else np.column_stack(by_target)

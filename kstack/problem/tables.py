@@ -1,7 +1,7 @@
 """Feature tables: frames, arrays and sparse matrices behind one set of operations."""
 
 import os
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from kstack.problem.ids import text_of
 from kstack.problem.types import Rows, Table
 
 
-def as_table(source: Any, where: str, **reading: Collection[Hashable]) -> Table:
+def as_table(source: Any, where: str, **reading: Any) -> Table:
     """A table of our own, which later edits to ``source`` do not reach."""
     table: Table
     if isinstance(source, str | os.PathLike):

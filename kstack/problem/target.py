@@ -34,6 +34,10 @@ class Target:
         assert self.classes is not None
         return self.classes
 
+    def codes(self, y: Array) -> Array:
+        """Positions in ``classes``, also for a regression on ordered labels."""
+        return np.searchsorted(self.labels, y) if self.task == "regression" else y
+
     def encode(self, column: pd.Series, where: str) -> Array:
         """More values of this target, in the form of ``y``."""
         _refuse_gaps(column, where)

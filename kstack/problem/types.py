@@ -15,7 +15,7 @@ FilePath: TypeAlias = str | os.PathLike[str]
 Table: TypeAlias = Any
 
 Task: TypeAlias = Literal["binary", "multiclass", "regression"]
-Kind: TypeAlias = Literal["probability", "margin", "label", "value"]
+Kind: TypeAlias = Literal["probability", "margin", "rank", "label", "value"]
 Need: TypeAlias = Literal["probability", "order", "top", "label", "value"]
 
 

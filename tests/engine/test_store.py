@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import diskcache
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from sklearn.linear_model import Ridge
 from kstack import KstackError
 from kstack.engine.cache import Cache, DamagedError
 from kstack.engine.store import Store
-from tests.helpers import fit_one, numeric
+from tests.helpers import fit_one, numeric, quiet_stack, sources
 
 X, y, _ = numeric("regression")
 
@@ -113,3 +114,32 @@ def test_any_changed_byte_is_noticed(position, flip):
     sql("UPDATE Cache SET value = ? WHERE key = ?", bytes(changed), key)
     with Cache(Path("cache")) as cache, pytest.raises(DamagedError):
         cache.load(key.removeprefix("fit/"))
+
+
+def test_a_run_carries_on_from_another_folder_and_leaves_it_untouched():
+    def run_with(cache, *members):
+        stack = quiet_stack(X, np.tile(X, (50, 1)), target=y, cache=cache)
+        return sources(stack.add_level(members).run())
+
+    def contents():
+        files = [Path("old"), *Path("old").iterdir()]
+        return {
+            file: (file.stat().st_mtime_ns, file.is_file() and file.read_bytes()) for file in files
+        }
+
+    run_with("old", Ridge())
+    Path("old").chmod(0o555)
+    before = contents()
+    assert run_with(["new", "old"], Ridge(), Ridge(2)) == {"ridge": "cached", "ridge_2": "fitted"}
+    assert contents() == before
+    assert set(run_with("new", Ridge(), Ridge(2)).values()) == {"cached"}
+    with pytest.raises(KstackError, match=r"no kstack cache in .*odl"):
+        run_with(["new", "odl"], Ridge())
+
+
+def test_a_doctored_folder_that_is_only_read_is_passed_over(capsys):
+    run()
+    sql("UPDATE Cache SET mode = 4, value = ? WHERE key != 'format'", pickle.dumps(Tripwire()))
+    assert fit_one(Ridge(), X, y, cache=["mine", "cache"]).source == "fitted"
+    assert "5 damaged fits" in capsys.readouterr().err
+    assert not Path("tripped").exists()

@@ -79,9 +79,9 @@ def test_top_k_lists_the_likeliest_first():
     assert list(stack.write_submission(sample=sample("y"))["y"]) == expected
 
 
-def test_qwk_gives_the_nearest_level():
+def test_qwk_gives_the_level_between_the_cut_points():
     stack = fitted("multiclass", [3, 4, 5], Ridge(), metric="qwk")
-    stack.write_submission()
+    stack.write_submission(decision=[3.5, 4.5])
     assert list(written()["y"]) == [str(min(5, max(3, round(value)))) for value in stack.final.test]
 
 

@@ -226,7 +226,7 @@ def test_under_qwk_a_classifier_gives_its_expected_level():
     result = fit_one(LogisticRegression(), X, levels[y], metric="qwk", cv=KFold(3))
     oof, _ = plain_loop(LogisticRegression(), X, y, X_test, result.folds)
     assert_allclose(result.oof, oof @ levels)
-    assert list(result.decision) == [4, 7]
+    assert 3 < result.decision[0] < result.decision[1] < 9
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from sklearn import metrics as sk
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.model_selection import cross_val_score
 from sklearn.svm import LinearSVC
 
@@ -73,7 +73,13 @@ def test_metrics_equal_scikit_learns(name, task, reference, seed, weighted, ties
     ).problem
     assert problem.task == task
     expected = reference(y, p, sample_weight=weights)
-    assert problem.score(p, np.arange(n), 0.5) == pytest.approx(expected, abs=1e-12)
+    if problem.metric.needs == "label":
+        p = {
+            "binary": p > 0.5,
+            "multiclass": p.argmax(axis=-1),
+            "regression": p.round().clip(0, 2),
+        }[task].astype(int)
+    assert problem.score(p, np.arange(n)) == pytest.approx(expected, abs=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +109,9 @@ def test_the_users_metric_gets_the_users_labels():
         return np.sum((truth == "yes") & (said == "no"))
 
     metric = Metric(missed, greater_is_better=False, needs="label")
-    result = fit_one(LogisticRegression(), X, labels, metric=metric)
-    assert result.score == np.sum((y == 1) & (result.oof <= 0.5)) > 0
+    result = fit_one(RidgeClassifier(), X, labels, metric=metric)
+    assert result.score < np.sum((y == 1) & (result.oof <= 0)) / 3
+    assert result.decision < result.oof[y == 1].min() + 0.1
 
 
 def test_margins_are_cut_at_zero_and_have_no_log_loss():

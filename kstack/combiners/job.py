@@ -1,0 +1,74 @@
+"""A combiner as a member of a level."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kstack.combiners.base import Combiner, Setting
+from kstack.combiners.panel import Panel
+from kstack.messages import KstackError
+from kstack.problem.inputs import Inputs
+from kstack.problem.job import Fit, Job
+from kstack.problem.kinds import to_log
+from kstack.problem.types import Array, Kind, Rows
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CombinerJob(Job):
+    """A combiner on one target."""
+
+    recipe: Combiner
+    oof: Sequence[Array]
+    test: Sequence[Array]
+
+    def data(self) -> Sequence[Any]:
+        return *self.oof, *self.test
+
+    def expected_kind(self) -> Kind:
+        return self.recipe.output()[0]
+
+    def fit(
+        self,
+        train: Rows,
+        valid: Rows,
+        seed: int,
+        repeat: int,
+        threads: int,
+        folds: Sequence[dict[str, Any]],
+    ) -> Fit:
+        combiner = copy.copy(self.recipe)
+        weights = None if self.weights is None else self.weights[train]
+        combiner.fit_panel(Panel(self.oof, train), self.target.y[train], weights)
+        oof = combiner.predict_panel(Panel(self.oof, valid))
+        test = combiner.predict_panel(Panel(self.test)) if self.test else oof[:0]
+        if self.log:
+            oof, test = to_log(oof), to_log(test)
+        return Fit(oof, test, *combiner.output(), {"weights": combiner.weights_.tolist()})
+
+
+def plan_jobs(combiner: Combiner, inputs: Inputs) -> list[CombinerJob]:
+    """One job for each target."""
+    problem, below = inputs.problem, inputs.below
+    if not below:
+        raise KstackError(
+            f"{type(combiner).__name__} combines the members of a lower level, and level 1 has "
+            "none. Put it in a level above."
+        )
+    names, kinds = [member.name for member in below], [member.kind for member in below]
+    jobs = []
+    for number, target in enumerate(problem.targets):
+        bare = replace(target, name="", y=target.y[:0])
+        setting = Setting(bare, kinds, [member.threshold for member in below], problem.metric.log)
+        jobs.append(
+            CombinerJob(
+                recipe=combiner.bound(setting, names, problem.metric),
+                target=target,
+                weights=problem.weights,
+                log=problem.metric.log,
+                refit=inputs.folds.forward and problem.X_test is not None,
+                oof=[problem.by_target(member.oof)[number] for member in below],
+                test=[problem.by_target(m.test)[number] for m in below if m.test is not None],
+            )
+        )
+    return jobs

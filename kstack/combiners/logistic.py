@@ -1,0 +1,133 @@
+"""L2 logistic regression, binary or multinomial, for features that are nearly copies of each other.
+
+Such features leave plain L-BFGS crawling. Here it runs in coordinates where the curvature, taken
+from a sample of the rows, is close to the identity, and needs only a few passes.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit
+
+from kstack.combiners.simplex import heaviest_rows
+from kstack.problem.types import Array, Rows
+
+
+@dataclass(frozen=True)
+class Design:
+    """Features by rows, the last feature being 1 for the intercept."""
+
+    blocks: Callable[[], Iterator[tuple[slice, Array]]]
+    sample: Callable[[Rows], Array]
+
+
+def probabilities(scores: Array) -> Array:
+    """From scores to probabilities, both classes by rows. Two classes have a single score."""
+    if len(scores) == 1:
+        return np.asarray(expit(scores))
+    raised = np.exp(scores - scores.max(axis=0))
+    return np.asarray(raised / raised.sum(axis=0))
+
+
+class Logistic:
+    """The objective ``sum(weights * log loss) + penalty * |coefficients|² / 2``, and its solver."""
+
+    def __init__(self, design: Design, y: Array, weights: Array, start: Array) -> None:
+        self.design, self.y, self.weights = design, y, weights
+        #: Classes by features, with the intercepts last.
+        self.coefficients = start
+        self._predicted = np.empty((len(start), len(y)))
+        self._penalised = np.append(np.ones(start.shape[1] - 1), 0)
+        self._last = (start, *self._log_loss(start))
+        self._curvatures = self._sample_curvatures()
+
+    def better_penalty(self, penalty: float) -> float:
+        """One step towards the penalty with the least AIC, from the optimum at ``penalty``."""
+        n_classes, freedom, misfit = len(self.coefficients), 0.0, 1e-300
+        for own, (values, vectors, *_) in zip(self.coefficients, self._curvatures, strict=True):
+            freedom += np.sum(values / (values + penalty) ** 2)
+            misfit += np.sum((own[:-1] @ vectors) ** 2 / (values + penalty))
+        return freedom * max(n_classes - 1, 1) / n_classes / misfit
+
+    def solve(self, penalty: float, tolerance: float) -> None:
+        """Move to the optimum, to within ``tolerance`` of the objective."""
+        for _ in range(6):
+            before = self._objective(self.coefficients, penalty)[0]
+            reached, converged = self._descend(
+                penalty, tolerance, 12 if len(self.coefficients) == 1 else 40
+            )
+            if converged or before - reached <= tolerance * before:
+                return
+            # The curvature has changed on the way.
+            self._curvatures = self._sample_curvatures()
+
+    def _descend(self, penalty: float, tolerance: float, steps: int) -> tuple[float, bool]:
+        start, axes = self.coefficients, [self._axes(*own, penalty) for own in self._curvatures]
+
+        def centred(values: Array) -> Array:
+            # Adding the same to every class changes nothing, so no step should.
+            return values - values.mean(axis=0) if len(values) > 1 else values
+
+        def place(flat: Array) -> Array:
+            moves = zip(axes, flat.reshape(start.shape), strict=True)
+            return start + centred(np.array([own @ move for own, move in moves]))
+
+        def objective(flat: Array) -> tuple[float, Array]:
+            value, slope = self._objective(place(flat * unit), penalty)
+            slopes = zip(axes, centred(slope), strict=True)
+            return value / unit**2, np.concatenate([row @ own for own, row in slopes]) / unit
+
+        # L-BFGS first tries a step of length one. In these units, that is Newton's step.
+        unit = 1.0
+        unit = float(np.linalg.norm(objective(np.zeros(start.size))[1])) or 1.0
+        options = {"maxiter": steps, "ftol": tolerance, "gtol": 0, "maxcor": 30, "maxls": 10}
+        found = minimize(
+            objective, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options
+        )
+        self.coefficients = place(found.x * unit)
+        return found.fun * unit**2, found.status == 0
+
+    @staticmethod
+    def _axes(values: Array, vectors: Array, means: Array, mass: float, penalty: float) -> Array:
+        """Directions in one class's coefficients, along each of which the curvature is one."""
+        axes = np.zeros((len(values) + 1, len(values) + 1))
+        axes[:-1, :-1] = vectors / np.sqrt(values + penalty + 1e-9 * values.max() + 1e-12)
+        axes[-1] = np.append(-means @ axes[:-1, :-1], mass**-0.5)
+        return axes
+
+    def _sample_curvatures(self) -> list[tuple[Array, Array, Array, float]]:
+        curvatures = []
+        for predicted in self._predicted:
+            mass = (predicted * (1 - predicted) + 1e-4) * self.weights
+            rows, mass = heaviest_rows(mass, max(5000, 12 * self.coefficients.shape[1]))
+            sample = self.design.sample(rows)[:-1].astype(np.float64)
+            means = sample @ mass / mass.sum()
+            sample = (sample - means[:, None]) * np.sqrt(mass)
+            values, vectors = np.linalg.eigh(sample @ sample.T)
+            curvatures.append((np.maximum(values, 0), vectors, means, float(mass.sum())))
+        return curvatures
+
+    def _objective(self, coefficients: Array, penalty: float) -> tuple[float, Array]:
+        if not np.array_equal(self._last[0], coefficients):
+            self._last = (coefficients, *self._log_loss(coefficients))
+        shrunk = coefficients * self._penalised
+        return self._last[1] + penalty * np.sum(shrunk**2) / 2, self._last[2] + penalty * shrunk
+
+    def _log_loss(self, coefficients: Array) -> tuple[float, Array]:
+        loss, slope = 0.0, np.zeros(coefficients.shape)
+        for part, block in self.design.blocks():
+            y, weights = self.y[part], self.weights[part]
+            scores = (coefficients.astype(block.dtype) @ block).astype(np.float64)
+            errors = self._predicted[:, part] = probabilities(scores)
+            if len(scores) == 1:
+                right = expit(scores[0] * (2 * y - 1))
+                errors = errors - y
+            else:
+                cells = y, np.arange(len(y))
+                right = errors[cells]
+                errors[cells] -= 1
+            loss -= weights @ np.log(np.maximum(right, 1e-300))
+            slope += (errors * weights).astype(block.dtype) @ block.T
+        return loss, slope

@@ -1,0 +1,187 @@
+"""Weights that are fitted to a metric."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kstack.combiners import stand_ins
+from kstack.combiners.average import as_probabilities
+from kstack.combiners.base import Combiner, Setting
+from kstack.combiners.linear import Linear
+from kstack.combiners.panel import Panel
+from kstack.messages import KstackError
+from kstack.problem.decisions import decide, fit_decision
+from kstack.problem.intake import suit_metric
+from kstack.problem.metrics import Metric, Scoring, find_metric
+from kstack.problem.target import Target
+from kstack.problem.types import Array
+
+_SQUARED = (
+    "rmse",
+    "rmsle",
+    "r2",
+    "neg_mean_squared_error",
+    "neg_root_mean_squared_error",
+    "neg_brier_score",
+)
+_ABSOLUTE = ("mae", "neg_mean_absolute_error")
+_LOG_LOSS = ("logloss", "neg_log_loss")
+#: Rows enough to choose among a few sets of weights.
+_ROWS_TO_CHOOSE = 100_000
+
+
+class BestWeights(Combiner):
+    """The weighted mean whose weights optimise a metric.
+
+    Squared error, absolute error and log loss are solved exactly. The other built-in metrics move
+    in steps, so their best weights on the training rows are mostly noise; for them it takes the
+    best of a few smooth stand-ins. Any other metric is then searched directly.
+
+    Parameters
+    ----------
+    metric : str or Metric, optional
+        By default the stack's. Used alone, log loss for classes and RMSE for values.
+    negative : bool, default=False
+        Whether weights may be negative. They always sum to one.
+
+    Attributes
+    ----------
+    weights_ : ndarray
+
+    Examples
+    --------
+    >>> BestWeights().fit([[0.0, 2.0, 4.0], [4.0, 6.0, 8.0]], [1.0, 3.0, 5.0]).weights_.round(6)
+    array([0.75, 0.25])
+    """
+
+    def __init__(self, metric: str | Metric | None = None, negative: bool = False) -> None:
+        self.metric = metric
+        self.negative = negative
+        self._own_metric()
+
+    def _own_metric(self) -> Scoring | None:
+        return None if self.metric is None else find_metric(self.metric)
+
+    def read_target(self, panel: Panel, y: Any, metric: Scoring | None = None) -> Target:
+        own = self._own_metric()
+        target = super().read_target(panel, y, own)
+        return target if own is None else suit_metric((target,), own)[0]
+
+    def prepare(self, setting: Setting, names: Sequence[str], metric: Scoring | None) -> None:
+        task = setting.target.task
+        self.scoring = (
+            self._own_metric()
+            or metric
+            or find_metric("rmse" if task == "regression" else "logloss")
+        )
+        if task not in self.scoring.tasks or (
+            self.scoring.needs == "label" and setting.target.classes is None
+        ):
+            raise KstackError(f"The metric {self.scoring.name!r} cannot score this {task} target.")
+        self.setting = replace(setting, log=self.scoring.log)
+
+    def learn(self, panel: Panel, y: Array, weights: Array | None) -> None:
+        if weights is not None and self.metric is not None:
+            self.scoring = find_metric(self.metric, weighted=True)
+        self.calibrations_ = {
+            number: calibration(panel, number, y, weights, self.setting)
+            for number, kind in enumerate(self.setting.kinds)
+            if kind in ("margin", "rank")
+        }
+        panel, metric = self._calibrated(panel), self.scoring
+        given = panel, y, weights, self.negative
+        name = None if metric.labelled else metric.name
+        if name in _SQUARED or (name and metric.log):
+            self.weights_ = stand_ins.least_squares(*given)
+        elif name in _ABSOLUTE:
+            self.weights_ = stand_ins.least_absolute(*given)
+        elif name in _LOG_LOSS:
+            self.weights_ = stand_ins.least_log_loss(*given, 1e-9)
+        else:
+            self.weights_ = self._search(panel, y, weights)
+
+    def combine(self, panel: Panel) -> Array:
+        return self._finish(self._calibrated(panel).weighted_sum(self.weights_))
+
+    def _finish(self, blended: Array) -> Array:
+        if self.setting.target.task == "regression" or not self.negative:
+            return blended
+        # Not quite to 0 and 1, where one wrong row would cost an unbounded log loss.
+        return as_probabilities(np.clip(blended, 1e-6, 1 - 1e-6))
+
+    def _calibrated(self, panel: Panel) -> Panel:
+        if not self.calibrations_:
+            return panel
+        arrays = list(panel.arrays)
+        for number, model in self.calibrations_.items():
+            probabilities = model.combine(Panel([arrays[number]], panel.rows))
+            arrays[number] = np.zeros(arrays[number].shape, panel.dtype)
+            arrays[number][slice(None) if panel.rows is None else panel.rows] = probabilities
+        return Panel(arrays, panel.rows)
+
+    def _search(self, panel: Panel, y: Array, weights: Array | None) -> Array:
+        metric, target = self.scoring, self.setting.target
+        given = panel, y, weights, self.negative
+        regression = target.task == "regression"
+        starts = [
+            stand_ins.least_squares(*given)
+            if regression
+            else stand_ins.least_log_loss(*given, 1e-5)
+        ]
+        if len(panel.shape) == 1 and (found := stand_ins.best_correlated(*given)) is not None:
+            starts.append(found)
+        # The heaviest member alone, or for a metric that the stand-ins may not follow, each one.
+        singles = np.eye(len(panel))
+        starts += [singles[starts[0].argmax()]] if metric.built_in else list(singles)
+        if metric.built_in and len(y) > _ROWS_TO_CHOOSE:
+            rows = np.linspace(0, len(y) - 1, _ROWS_TO_CHOOSE).astype(np.intp)
+            panel, y, weights = (
+                panel.only(rows),
+                y[rows],
+                None if weights is None else weights[rows],
+            )
+
+        def gain(blended: Array) -> float:
+            said, kind = self._finish(blended), self.output()[0]
+            if metric.needs == "label":
+                said = decide(said, decision, target, kind)
+            return metric.gain(target, y, said, weights)
+
+        if metric.needs == "label":
+            first = self._finish(panel.weighted_sum(starts[0]))
+            decision = fit_decision(first, y, weights, target, metric, *self.output())
+        best = max(starts, key=lambda start: gain(panel.weighted_sum(start)))
+        return best if metric.built_in else _climb(panel, best, gain, self.negative)
+
+
+def calibration(
+    panel: Panel, number: int, y: Array, weights: Array | None, setting: Setting
+) -> Linear:
+    """A logistic regression that turns one member's margins or ranks into probabilities."""
+    model = Linear(penalty=1.0)
+    model.setting = replace(setting, kinds=[setting.kinds[number]], thresholds=[0.5])
+    model.learn(Panel([panel.arrays[number]], panel.rows), y, weights)
+    return model
+
+
+def _climb(panel: Panel, weights: Array, gain: Callable[[Array], float], negative: bool) -> Array:
+    """Move weight to or from one member at a time, in ever smaller steps, while that helps."""
+    blended = panel.weighted_sum(weights)
+    best = gain(blended)
+    for step in 0.4 ** np.arange(1, 7):
+        for _ in range(8):
+            before = best
+            for number in range(len(panel)):
+                toward, own = panel.member(number) - blended, weights[number]
+                # Without negative weights, a member can lose no more than it has.
+                away = step if negative else min(step, own / (1 - own)) if own < 1 else 0
+                for move in (step, -away):
+                    if move and (reached := gain(blended + move * toward)) > best:
+                        weights = (1 - move) * weights + move * (np.arange(len(panel)) == number)
+                        blended, best = blended + move * toward, reached
+                        break
+            if best == before:
+                break
+    return weights if negative else np.maximum(weights, 0)

@@ -1,0 +1,140 @@
+"""The checks that every imported member passes, since one bad file can ruin a blend."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from kstack.exchange.joining import Joins
+from kstack.exchange.scales import refuse_infinities
+from kstack.messages import KstackError, count, some
+from kstack.problem.imported import Imported
+from kstack.problem.kinds import gaps_in
+from kstack.problem.likeness import correlation, thin
+from kstack.problem.problem import Problem
+
+#: A correlation must be this many standard errors from zero to count as more than chance.
+_SIGNIFICANT = 3.0
+_OVERRIDE = "check=False imports it anyway."
+
+
+def audit(member: Imported, joins: Joins, *, joined: bool, check: bool) -> Imported:
+    """Refuse what is wrong, fill gaps if that was asked for, and note what is odd.
+
+    ``joined`` says whether ids vouch for the row order.
+    """
+    problem = joins.problem
+    refuse_infinities(member.oof, member.test, member.origin)
+    member = _settle_gaps(member, joins)
+    if member.kind == "probability":
+        _check_probabilities(member, problem)
+    if not check:
+        return member
+    strength, n_rows = correlation(member.oof, problem)
+    evidence = strength * n_rows**0.5
+    if problem.columns:
+        _check_column_order(member, problem)
+    if evidence < -_SIGNIFICANT:
+        cause = (
+            "Is it the other class's probability?"
+            if problem.task == "binary"
+            else "Is its sign reversed?"
+        )
+        raise KstackError(f"{member.origin} runs against the target. {cause} {_OVERRIDE}")
+    if evidence < _SIGNIFICANT and not joined:
+        raise KstackError(
+            f"{member.origin} has no ids and scores at chance, so its rows are probably "
+            "misaligned, for instance in fold order. Put them in the training table's order. "
+            f"{_OVERRIDE}"
+        )
+    if problem.task == "regression":
+        _check_scale(member, problem)
+    if evidence < _SIGNIFICANT:
+        return replace(member, notes=(*member.notes, "scores at chance"))
+    return member
+
+
+def _settle_gaps(member: Imported, joins: Joins) -> Imported:
+    """Leave each row whole or wholly missing, and no test row missing."""
+    oof, test, gaps = member.oof, member.test, gaps_in(member.oof)
+    if joins.test is not None and test is None:
+        raise KstackError(
+            f"{member.origin} has no test predictions, and the stack has test rows. Pass test=, "
+            "or put its test half beside it, named like oof_x.npy and test_x.npy."
+        )
+    test_gaps = np.zeros(0, bool) if test is None else gaps_in(test)
+    if joins.test is not None and test_gaps.any() and member.missing != "fill":
+        raise KstackError(
+            f"{member.origin} has no prediction for {test_gaps.sum():,} of the "
+            f"{count(len(test_gaps), 'test row')} (ids {some(joins.test.ids[test_gaps], 3)}). Was "
+            "it made from another version of the test table? missing='fill' gives them its mean."
+        )
+    if not (gaps.any() or test_gaps.any()):
+        return member
+    if gaps.all():
+        raise KstackError(f"{member.origin} has no row with a prediction in every column.")
+    # The mean of its own predictions, which unlike the target's mean holds no row's label.
+    blank = oof[~gaps].mean(axis=0) if member.missing == "fill" else np.nan
+    oof, test = oof.copy(), None if test is None else test.copy()
+    oof[gaps] = blank
+    if test is not None:
+        test[test_gaps] = blank
+    filled = (
+        (f"{count(gaps.sum() + test_gaps.sum(), 'row')} filled",)
+        if member.missing == "fill"
+        else ()
+    )
+    return replace(member, oof=oof, test=test, notes=(*member.notes, *filled))
+
+
+def _check_probabilities(member: Imported, problem: Problem) -> None:
+    for values in (member.oof, member.test):
+        if values is None:
+            continue
+        outside = np.nanmin(values) < -1e-6 or np.nanmax(values) > 1 + 1e-6
+        if outside or (
+            problem.task == "multiclass"
+            and np.nanmax(np.abs(thin(values).sum(axis=1) - 1), initial=0) > 0.02
+        ):
+            raise KstackError(
+                f"{member.origin} is said to hold probabilities, but they "
+                f"{'leave the range 0 to 1' if outside else 'do not sum to one'}."
+            )
+
+
+def _check_column_order(member: Imported, problem: Problem) -> None:
+    rows = thin(np.flatnonzero(~gaps_in(member.oof)))
+    said, truth = (
+        (v - v.mean(axis=0)) / (v.std(axis=0) + 1e-12)
+        for v in (member.oof[rows].astype(float), problem.truth(rows))
+    )
+    evidence = truth.T @ said / len(rows) ** 0.5
+    best = linear_sum_assignment(evidence, maximize=True)[1]
+    moved = np.flatnonzero(best != np.arange(len(best)))
+    own, other = evidence[moved, moved].sum(), evidence[moved, best[moved]].sum()
+    if len(moved) and other - max(2 * own, own) > _SIGNIFICANT * len(moved):
+        raise KstackError(
+            f"The columns of {member.origin} seem to be in another order: those for "
+            f"{some([problem.columns[k] for k in moved])} fit each other's better. Name each "
+            f"column after its class or target, or put them in the stack's order. {_OVERRIDE}"
+        )
+
+
+def _check_scale(member: Imported, problem: Problem) -> None:
+    truth = problem.truth(thin(np.arange(problem.n_rows)))
+    middle, spread = np.nanmedian(thin(member.oof), axis=0), truth.std(axis=0)
+    low, high = np.quantile(truth, [0.01, 0.99], axis=0)
+    if np.any((middle < low - spread / 2) | (middle > high + spread / 2)):
+        raise KstackError(
+            f"{member.origin} is not on the target's scale: its median is "
+            f"{np.ravel(middle)[0]:.4g}, and the target's "
+            f"{np.ravel(np.median(truth, axis=0))[0]:.4g}. Convert it. {_OVERRIDE}"
+        )
+    if member.test is not None and len(member.test) >= 20:
+        ratio = thin(member.test).std(axis=0) / (np.nanstd(thin(member.oof), axis=0) + 1e-300)
+        shift = np.abs(np.median(thin(member.test), axis=0) - middle) / spread
+        if np.any((shift > 1) & ((ratio < 0.02) | (ratio > 50))):
+            raise KstackError(
+                f"The two halves of {member.origin} are on different scales. Convert one. "
+                f"{_OVERRIDE}"
+            )

@@ -1,0 +1,231 @@
+"""Finding the members in someone else's table: which columns, of what kind, on which folds."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kstack.exchange.sample import class_columns
+from kstack.exchange.scales import read_scale
+from kstack.exchange.sheets import Sheet
+from kstack.exchange.sources import model_name, words
+from kstack.messages import KstackError, notice, some, suggest
+from kstack.problem.files import find_column
+from kstack.problem.folds import TRAINING, VALIDATION, PackedFolds
+from kstack.problem.ids import text_of
+from kstack.problem.imported import Imported
+from kstack.problem.kinds import narrow
+from kstack.problem.problem import Problem
+from kstack.problem.tables import recode
+from kstack.problem.target import Target
+from kstack.problem.types import Array
+
+_FOLD_COLUMNS = ("fold", "kfold", "folds", "fold_id", "cv_fold")
+_TRUTH_WORDS = {"y", "target", "label", "true", "truth", "actual"}
+
+
+def read_foreign(
+    oof: Sheet,
+    test: Sheet | None,
+    problem: Problem,
+    name: str,
+    column: Any,
+    kind: str | None,
+    check: bool,
+) -> list[Imported]:
+    """One member, or one for each model of a wide table."""
+    table = oof.table
+    fold_column = next((c for c in table if str(c).lower() in _FOLD_COLUMNS), None)
+    folds = None if fold_column is None else _folds(table[fold_column])
+    if column is None:
+        table = _without_truth(
+            table.drop(columns=[] if fold_column is None else fold_column),
+            oof.origin,
+            problem,
+            check,
+        )
+    else:
+        table = table[
+            [
+                _named(table, one, oof.origin)
+                for one in (column if isinstance(column, list | tuple) else [column])
+            ]
+        ]
+    models = _models(table, oof.origin, problem)
+    halves = dict.fromkeys(models) if test is None else _test_halves(models, test, problem)
+    if unmatched := [key for key in models if key not in halves]:
+        notice(f"Skipping {some(unmatched)} of {oof.origin}, which its test half does not have.")
+
+    members = []
+    for key, test_values in halves.items():
+        origin = oof.origin if len(halves) == 1 else f"{oof.origin} ({key})"
+        own, own_test, found, threshold, notes = read_scale(
+            models[key], test_values, origin, problem, kind
+        )
+        members.append(
+            Imported(
+                name=name if len(halves) == 1 else f"{name}/{key}".removeprefix("/"),
+                origin=origin,
+                oof=narrow(own),
+                test=None if own_test is None else narrow(own_test),
+                kind=found,
+                threshold=threshold,
+                folds=folds,
+                notes=notes,
+            )
+        )
+    return members
+
+
+def _named(table: pd.DataFrame, name: Hashable, origin: str) -> Hashable:
+    if (found := find_column(table.columns, name)) is None:
+        raise KstackError(f"{origin} has no column {name!r}. {suggest(name, table.columns)}")
+    return found
+
+
+def _folds(column: pd.Series) -> PackedFolds | None:
+    codes, names = pd.factorize(column.mask(column.isin([-1])))
+    if not 1 < len(names) <= 100:
+        return None
+    return PackedFolds.of([np.where(codes == k, VALIDATION, TRAINING) for k in range(len(names))])
+
+
+def _as_target(column: pd.Series, target: Target) -> Array | None:
+    """A column in the form of `Target.y`, with NaN for its gaps, if it could be the target."""
+    if target.task == "regression":
+        return _numbers(column)
+    if column.nunique() > len(target.labels):
+        return None
+    codes = recode(column, pd.Index([text_of(label) for label in target.labels]))
+    if (codes[column.notna()] >= 0).all():
+        return np.where(codes < 0, np.nan, codes)
+    numbers = _numbers(column)  # The labels may have been numbered from 0.
+    return (
+        numbers
+        if numbers is not None and column.dropna().isin(range(len(target.labels))).all()
+        else None
+    )
+
+
+def _numbers(column: pd.Series) -> Array | None:
+    if column.dtype == np.float32:
+        return column.to_numpy()
+    numbers = pd.to_numeric(column, errors="coerce")
+    return numbers.to_numpy(float, na_value=np.nan) if numbers.count() == column.count() else None
+
+
+def _without_truth(table: pd.DataFrame, origin: str, problem: Problem, check: bool) -> pd.DataFrame:
+    """Drop copies of the target. A column named like it is the truth only if it equals it."""
+    truths, suspects = [], []
+    for name, column in table.items():
+        known = column.notna().to_numpy()
+        for target in problem.targets:
+            if not known.any() or (values := _as_target(column, target)) is None:
+                continue
+            forms = [
+                target.y,
+                *(
+                    [np.log1p(target.y)]
+                    if target.task == "regression" and target.y.min() >= 0
+                    else []
+                ),
+            ]
+            agreement = max(np.isclose(values, y, 1e-6, 0)[known].mean() for y in forms)
+            named = (
+                str(name).casefold() == target.name.casefold() or set(words(name)) <= _TRUTH_WORDS
+            )
+            if agreement == 1:
+                truths.append(name)
+            elif named and (
+                target.task != "regression" or np.isin(values[known], target.y).mean() > 0.9
+            ):
+                suspects.append((name, round((1 - agreement) * known.sum())))
+    table = table.drop(columns=truths)
+    if truths and table.shape[1] == 0:
+        raise KstackError(f"{origin} holds the target itself, and no predictions of it.")
+    if suspects and table.shape[1] > len(suspects):
+        if check:
+            raise KstackError(
+                f"The column {suspects[0][0]!r} of {origin} differs from the target in "
+                f"{suspects[0][1]:,} rows. Its rows are misaligned, or it was made with other "
+                "labels. If that column is a prediction, pick the one to import with column=."
+            )
+        return table.drop(columns=[name for name, _ in suspects])
+    return table
+
+
+def _models(table: pd.DataFrame, origin: str, problem: Problem) -> dict[str, Array]:
+    """Each model's predictions, by its name within the table."""
+    target, wanted = problem.targets[0], problem.columns
+    numeric = {name: values for name, one in table.items() if (values := _numbers(one)) is not None}
+    if (
+        problem.task != "regression"
+        and len(problem.targets) == 1
+        and len(numeric) < max(2, len(wanted))
+    ):
+        # Perhaps labels, and not probabilities.
+        for name, one in table.items():
+            if len(numeric.keys() - {name}) == 0 and (codes := _as_target(one, target)) is not None:
+                picks = np.where(
+                    np.isnan(codes)[:, None],
+                    np.nan,
+                    codes[:, None] == np.arange(len(target.labels)),
+                )
+                return {str(name): picks if wanted else picks[:, 1]}
+    names = list(numeric)
+    if problem.task == "binary" and not wanted and len(names) == 2:
+        total = numeric[names[0]] + numeric[names[1]]
+        if np.nanmax(np.abs(total - 1), initial=0) < 1e-3:
+            names = (class_columns(names, list(target.labels)) or names)[1:]
+    groups = _groups(names, wanted) if wanted else {str(name): [name] for name in names}
+    if not groups:
+        need = f"a column for each of {some(wanted)}" if wanted else "a column of numbers"
+        raise KstackError(
+            f"{origin} has the columns {some(list(table.columns), 10) or 'of ids only'}, and "
+            f"predictions need {need}. Name them with column=."
+        )
+    return {
+        key: np.column_stack([numeric[name] for name in own]) if wanted else numeric[own[0]]
+        for key, own in groups.items()
+    }
+
+
+def _groups(names: Sequence[Any], wanted: Sequence[str]) -> dict[str, list[Any]]:
+    """Sets of one column for each class or target: by name where possible, else by position."""
+    if len(names) == len(wanted):
+        return {"": class_columns(names, wanted) or list(names)}
+    texts = {str(name): name for name in names}
+    prefixes = [text.removesuffix(wanted[0]) for text in texts if text.endswith(wanted[0])]
+    return {
+        prefix.strip("_ ") or "prediction": [texts[prefix + label] for label in wanted]
+        for prefix in prefixes
+        if all(prefix + label in texts for label in wanted)
+    }
+
+
+def _test_halves(
+    models: dict[str, Array], test: Sheet, problem: Problem
+) -> dict[str, Array | None]:
+    table = test.table.dropna(axis=1, how="all")
+    halves = _models(
+        table.drop(columns=[c for c in table if str(c).lower() in _FOLD_COLUMNS]),
+        test.origin,
+        problem,
+    )
+    if len(models) == len(halves) == 1:
+        return {next(iter(models)): next(iter(halves.values()))}
+    # "oof_lgbm" goes with "test_lgbm", where that leaves no doubt.
+    bare, own = ([model_name(key) for key in keys] for keys in (halves, models))
+    by_name = {
+        name: halves[key]
+        for key, name in zip(halves, bare, strict=True)
+        if bare.count(name) == own.count(name) == 1
+    }
+    found = {key: halves.get(key, by_name.get(model_name(key))) for key in models}
+    if all(values is None for values in found.values()):
+        raise KstackError(
+            f"{test.origin} has the columns {some(halves)}, and its out-of-fold half "
+            f"{some(models)}. Name them alike, or pick one with column=."
+        )
+    return {key: values for key, values in found.items() if values is not None}

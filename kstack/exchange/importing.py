@@ -1,0 +1,158 @@
+"""`Stack.add_predictions`: read, audit and name everything, or else import nothing."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from itertools import count as numbers
+from typing import Any, get_args
+
+from kstack.engine.layout import Layout
+from kstack.engine.run import Plan
+from kstack.exchange.audit import audit
+from kstack.exchange.foreign import read_foreign
+from kstack.exchange.joining import Joins
+from kstack.exchange.native import folds_from, read_native
+from kstack.exchange.sheets import read_sheets
+from kstack.exchange.sources import Found, Source, find_sources, is_path, model_name
+from kstack.messages import KstackError, count, notice, some, suggest
+from kstack.problem.folds import PackedFolds
+from kstack.problem.imported import Imported, Missing
+from kstack.problem.likeness import find_copy
+from kstack.problem.predictions import Predictions
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `Stack.add_predictions`."""
+
+    test: Any
+    name: str | None
+    id: Hashable | None
+    column: Any
+    kind: str | None
+    cv: Any
+    missing: Missing
+    check: bool
+    level: int
+
+
+def import_members(
+    source: Any, request: Request, plan: Plan, results: Mapping[str, Predictions]
+) -> dict[str, Imported]:
+    """The new members, by name. Copies of the stack's ``results`` are left out."""
+    if request.missing not in get_args(Missing):
+        raise KstackError(
+            f"There is no missing={request.missing!r}. "
+            f"{suggest(request.missing, get_args(Missing))}"
+        )
+    if not is_path(source) and not request.name:
+        raise KstackError("Predictions in an array or a frame need a name: pass name=.")
+    found = find_sources(source) if is_path(source) else Found()
+    if len(found.sources) > 1 and (request.name or request.test is not None):
+        raise KstackError(
+            f"name= and test= are for one file, and {source} has {len(found.sources)}."
+        )
+    upper = [
+        s for s in found.sources if s.swept_up and s.header and s.header["level"] > request.level
+    ]
+    if upper:
+        found.notices.append(
+            f"Skipping {some([s.path.name for s in upper])}: made on a higher level."
+        )
+    sources = [one for one in found.sources if one not in upper] if is_path(source) else [source]
+    if is_path(source) and not found.sources and not found.errors:
+        found.notices.append(f"There are no prediction files in {source}.")
+
+    reader = _Reader(request, plan)
+    members: list[Imported] = []
+    for one in sources:
+        try:
+            members += reader.read(one)
+        except KstackError as error:
+            found.errors.append(str(error))
+    if len(found.errors) == 1:
+        raise KstackError(found.errors[0])
+    if found.errors:
+        lines = "".join(f"\n- {error}" for error in found.errors)
+        raise KstackError(
+            f"{count(len(found.errors), 'file')} cannot be imported, so none was:{lines}"
+        )
+    for text in found.notices:
+        notice(text)
+    return _admit(members, request, plan.layout, results)
+
+
+class _Reader:
+    def __init__(self, request: Request, plan: Plan) -> None:
+        self.request, self.plan, self.joins = request, plan, Joins(plan.problem)
+        self.folds = (
+            None if request.cv is None else folds_from(request.cv, plan.problem, plan.seed).packed
+        )
+        self._seen_folds: dict[PackedFolds | None, PackedFolds | None] = {}
+
+    def read(self, source: Any) -> list[Imported]:
+        request, problem = self.request, self.plan.problem
+        is_file = isinstance(source, Source)
+        if is_file and source.header is not None:
+            member = read_native(source.path, source.header, self.joins, request.check)
+            members, joined = [replace(member, name=request.name or member.name)], True
+        else:
+            test = source.test if is_file and request.test is None else request.test
+            origin = str(source.path) if is_file else repr(request.name)
+            sheets = read_sheets(
+                source.path if is_file else source, test, origin, self.joins, request.id
+            )
+            name = (
+                request.name or model_name(source.path.name) or source.path.absolute().parent.name
+            )
+            members = read_foreign(
+                *sheets, problem, name, request.column, request.kind, request.check
+            )
+            joined = sheets[0].joined
+        options: dict[str, Any] = {
+            "missing": request.missing,
+            "from_file": is_file,
+            "swept_up": is_file and source.swept_up,
+        }
+        return [self._checked(replace(member, **options), joined) for member in members]
+
+    def _checked(self, member: Imported, joined: bool) -> Imported:
+        folds = member.folds if member.header and member.folds else self.folds or member.folds
+        # Files on the same folds share one copy of them.
+        member = replace(member, folds=self._seen_folds.setdefault(folds, folds))
+        member = audit(member, self.joins, joined=joined, check=self.request.check)
+        # Whether a blending file covers enough is for the run to say, which sets the holdout.
+        if self.request.level == 1 and not member.blended:
+            member.require_rows(self.plan.first_folds, self.plan.problem)
+        return member
+
+
+def _admit(
+    members: list[Imported], request: Request, layout: Layout, results: Mapping[str, Predictions]
+) -> dict[str, Imported]:
+    """Leave out copies, and give each of the rest a name that is free or its own to take."""
+    have = {name: member for _, level in layout for name, member in level.members.items()}
+    imports = {name: member for name, member in have.items() if isinstance(member, Imported)}
+    # A file that was imported before, or a name that is given again, is an update.
+    by_origin = {member.origin: name for name, member in imports.items()}
+    updated = {m.name if request.name else by_origin.get(m.origin) for m in members}
+    held: dict[str, Predictions | Imported] = {**results, **imports}
+    known = {
+        name: (member.oof, member.test) for name, member in held.items() if name not in updated
+    }
+    admitted: dict[str, Imported] = {}
+    for member in members:
+        if copy := find_copy(member.oof, member.test, known):
+            notice(f"Leaving out {member.origin}: it is a duplicate of {copy!r}.")
+            continue
+        name = member.name
+        if request.name and name in have and name not in imports:
+            raise KstackError(
+                f"The stack already fits a member called {name!r}. Choose another name."
+            )
+        if not request.name:
+            candidates = (name if k == 1 else f"{name}_{k}" for k in numbers(1))
+            name = by_origin.get(member.origin) or next(
+                n for n in candidates if n not in {*have, *admitted}
+            )
+        admitted[name], known[name] = replace(member, name=name), (member.oof, member.test)
+    return admitted

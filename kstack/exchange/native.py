@@ -1,0 +1,145 @@
+"""Reading a kstack prediction file into a stack: its predictions, or only its folds."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kstack.exchange.format import PredictionFile, read_file, read_header
+from kstack.exchange.joining import Joins
+from kstack.messages import KstackError, count, some
+from kstack.problem.files import PARQUET
+from kstack.problem.folds import TRAINING, VALIDATION, Folds, PackedFolds
+from kstack.problem.ids import text_of
+from kstack.problem.imported import Imported
+from kstack.problem.kinds import narrow
+from kstack.problem.problem import Problem
+from kstack.problem.splitting import make_folds
+from kstack.problem.types import Array, Rows
+
+_ANOTHER_VERSION = "Was it made from another version of the training table?"
+
+
+def read_native(path: Path, header: dict[str, Any], joins: Joins, check: bool) -> Imported:
+    """A kstack file's predictions, joined by id and with its classes matched by label."""
+    file, problem = read_file(path, header), joins.problem
+    columns = _match_columns(path, header, problem, check)
+    rows = _match_rows(path, file, joins, check)
+
+    def ordered(values: Array) -> Array:
+        return narrow(values) if columns is None else narrow(values)[:, columns]
+
+    oof, test = joins.train.place(ordered(file.oof), rows), None
+    if joins.test is not None and len(file.test):
+        test = joins.test.place(ordered(file.test), joins.test.rows(file.test_ids, str(path)))
+    threshold = float(header.get("threshold", 0.0 if header["kind"] == "margin" else 0.5))
+    if problem.task == "binary" and header.get("classes", [])[::-1] == _labels(problem):
+        # Labels that are numbers for one side and text for the other may sort the other way.
+        whole = 0 if header["kind"] == "margin" else 1
+        oof, test, threshold = (
+            whole - oof,
+            None if test is None else whole - test,
+            whole - threshold,
+        )
+    roles = _placed_roles(file, rows, joins)
+    return Imported(
+        name=f"{header['author']}/{header['name']}",
+        origin=str(path),
+        oof=oof,
+        test=test,
+        kind=header["kind"],
+        threshold=threshold,
+        folds=PackedFolds.of(roles) if roles else None,
+        header=header,
+    )
+
+
+def names_a_file(cv: Any) -> bool:
+    """Whether ``cv=`` is the path of a prediction file, and not a column's name."""
+    return isinstance(cv, Path) or (isinstance(cv, str) and cv.lower().endswith(PARQUET))
+
+
+def folds_from(cv: Any, problem: Problem, seed: int) -> Folds:
+    """The folds for any form of ``cv=``, a prediction file included."""
+    if not names_a_file(cv):
+        return make_folds(cv, problem, seed)
+    path, joins = Path(cv).expanduser(), Joins(problem)
+    if not path.is_file():
+        raise KstackError(f"cv= names {cv}, which is not a file. Name one prediction file.")
+    header = read_header(path) if path.suffix.lower() in PARQUET else None
+    file = None if header is None else read_file(path, header)
+    if file is None or not file.roles:
+        raise KstackError(
+            f"{path} holds no folds that kstack can adopt. Use a file from export(), or pass a "
+            "fold number for each training row."
+        )
+    rows = _match_rows(path, file, joins, check=False)
+    if len(lacking := np.setdiff1d(np.arange(problem.n_rows), rows)):
+        raise KstackError(
+            f"{path} lacks {len(lacking):,} of the {count(problem.n_rows, 'training id')} "
+            f"({some(problem.ids[lacking], 3)}), so it has no fold for them. {_ANOTHER_VERSION}"
+        )
+    roles = _placed_roles(file, rows, joins)
+    splits = [(np.flatnonzero(own == TRAINING), np.flatnonzero(own == VALIDATION)) for own in roles]
+    folds = make_folds(splits, problem, seed)
+    if file.header.get("forward") and not folds.forward:
+        # A file of forward splits is in time order, which this table is not.
+        return Folds(
+            folds.splits, folds.n_rows, times=joins.train.place(np.arange(len(rows)), rows, 0)
+        )
+    return folds
+
+
+def _placed_roles(file: PredictionFile, rows: Rows, joins: Joins) -> list[Array]:
+    return [joins.train.place(own, rows, 0) for own in file.roles]
+
+
+def _labels(problem: Problem) -> list[str]:
+    return [text_of(label) for label in problem.targets[0].labels]
+
+
+def _match_columns(
+    path: Path, header: dict[str, Any], problem: Problem, check: bool
+) -> list[int] | None:
+    theirs, ours = header["columns"], problem.columns
+    regression = problem.task == "regression"
+    if header["task"] != problem.task or (header["kind"] == "value") != regression:
+        raise KstackError(
+            f"{path} holds {header['kind']}s for a {header['task']} task, and this stack is "
+            f"{problem.task}. Agree on task= and the metric."
+        )
+    if problem.task == "binary" and not ours and not theirs and check:
+        theirs, ours = (
+            [str(label) for label in header.get("classes", _labels(problem))],
+            _labels(problem),
+        )
+    if sorted(theirs) != sorted(ours):
+        one = ["a single target"]
+        raise KstackError(
+            f"{path} predicts {some(theirs or one, 10)}, and this stack {some(ours or one, 10)}. "
+            "Spell the labels and targets alike on both sides."
+        )
+    return [theirs.index(name) for name in ours] if problem.columns else None
+
+
+def _match_rows(path: Path, file: PredictionFile, joins: Joins, check: bool) -> Rows:
+    rows = joins.train.rows(file.ids, str(path))
+    if not check:
+        return rows
+    if (unknown := rows < 0).any():
+        raise KstackError(
+            f"{path} has {count(unknown.sum(), 'training id')} that this stack lacks "
+            f"({some(file.ids.filter(unknown)[:3].to_pylist())}), so its labels cannot be checked. "
+            f"{_ANOTHER_VERSION} check=False takes the rows that they share."
+        )
+    if file.header.get("labels_digest") not in (None, joins.labels_digest(rows)):
+        cause = (
+            _ANOTHER_VERSION
+            if joins.problem.has_ids
+            else "Rows go by position until the stack has id=."
+        )
+        raise KstackError(
+            f"{path} was made with other labels for these ids, or with a transformed target. "
+            f"{cause}"
+        )
+    return rows

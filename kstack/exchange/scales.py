@@ -1,0 +1,133 @@
+"""Recognising what someone else's numbers are: probabilities, logits, ranks, labels or logs."""
+
+from typing import get_args
+
+import numpy as np
+
+from kstack.messages import KstackError, notice, suggest
+from kstack.problem.kinds import gaps_in, to_log
+from kstack.problem.likeness import thin
+from kstack.problem.problem import Problem
+from kstack.problem.types import Array, Kind
+
+_FOR_VALUES = ("value", "log")
+_FOR_CLASSES = ("probability", "margin", "logit", "rank", "label")
+
+
+def read_scale(
+    oof: Array, test: Array | None, origin: str, problem: Problem, given: str | None
+) -> tuple[Array, Array | None, Kind, float, tuple[str, ...]]:
+    """Both halves on the stack's scale, with their kind, their threshold and any notes."""
+    allowed = _FOR_VALUES if problem.task == "regression" else _FOR_CLASSES
+    if given not in (None, *allowed):
+        raise KstackError(
+            f"kind={given!r} does not suit a {problem.task} task. {suggest(given, allowed)}"
+        )
+    refuse_infinities(oof, test, origin)
+    if problem.task == "regression":
+        return _values(oof, test, origin, problem, given)
+
+    kinds: dict[str | None, Kind] = {"logit": "margin", **{kind: kind for kind in get_args(Kind)}}
+    kind = kinds.get(given) or _kind_of(oof, problem)
+    if (
+        test is not None
+        and given is None
+        and not _same_scale(kind, other := _kind_of(test, problem), oof, test)
+    ):
+        raise KstackError(
+            f"{origin} holds {kind}s, and its test half {other}s. An upper level needs both on one "
+            "scale: ask for the test predictions as the model gave them, or pass kind=."
+        )
+    if kind == "rank":
+        # The halves differ in length, so their ranks are comparable only as shares.
+        oof, test = _as_shares(oof), None if test is None else _as_shares(test)
+    low, high = np.nanmin(oof), np.nanmax(oof)
+    # A regressor's scores lie around 0 to 1, and logits around 0.
+    centred = kind == "margin" and (
+        given == "logit" or not (low > -1 and high < 2 and _near_base_rate(oof, problem))
+    )
+    return oof, test, kind, 0.0 if centred else 0.5, ()
+
+
+def refuse_infinities(oof: Array, test: Array | None, origin: str) -> None:
+    for half, values in (("out-of-fold", oof), ("test", test)):
+        if values is not None and (number := np.count_nonzero(np.isinf(values))):
+            raise KstackError(f"{origin} has {number:,} infinite {half} predictions. Clip them.")
+        if values is not None and np.isnan(values).all():
+            raise KstackError(f"{origin} has no {half} predictions: all of them are missing.")
+
+
+def _known(values: Array) -> Array:
+    flat = values.reshape(len(values), -1)
+    return np.asarray(flat[~gaps_in(values)])
+
+
+def _kind_of(values: Array, problem: Problem) -> Kind:
+    known = _known(values)
+    if np.isin(thin(known), (0, 1)).all():
+        return "label"
+    if known.min() >= 0 and all(_evenly_spread(column) for column in known.T):
+        return "rank"
+    sums_to_one = problem.task != "multiclass" or np.abs(known.sum(axis=1) - 1).max() < 0.02
+    return (
+        "probability" if known.min() >= 0 and known.max() <= 1 + 1e-6 and sums_to_one else "margin"
+    )
+
+
+def _evenly_spread(column: Array) -> bool:
+    """Whether values are ranks, which are far more even than even a uniform sample."""
+    values, counts = np.unique(column, return_counts=True)
+    if len(values) < 10:
+        return False
+    ranks = counts.cumsum() - (counts - 1) / 2
+    shares = values / (len(column) if values[-1] > 1 + 1e-6 else 1)
+    return bool(
+        np.abs(shares - ranks / len(column)).max()
+        < max(0.25 / len(column) ** 0.5, 1.01 / len(column))
+    )
+
+
+def _as_shares(ranks: Array) -> Array:
+    return ranks / len(_known(ranks)) if np.nanmax(ranks) > 1 + 1e-6 else ranks
+
+
+def _same_scale(kind: Kind, other: Kind, oof: Array, test: Array) -> bool:
+    if kind == other or len(test) < 20:
+        return True
+    # The mean of five folds' labels or ranks, or of a regressor's scores, looks like a probability.
+    return other == "probability" and (
+        kind != "margin" or (np.nanmin(oof) > -1 and np.nanmax(oof) < 2)
+    )
+
+
+def _near_base_rate(oof: Array, problem: Problem) -> bool:
+    return bool(abs(np.nanmean(oof) - problem.truth(thin(np.arange(problem.n_rows))).mean()) < 0.1)
+
+
+def _values(
+    oof: Array, test: Array | None, origin: str, problem: Problem, given: str | None
+) -> tuple[Array, Array | None, Kind, float, tuple[str, ...]]:
+    rows = thin(np.flatnonzero(~gaps_in(oof)))
+    said, truth = oof[rows], problem.truth(rows)
+    logged = given == "log"
+    if given is None and truth.min() >= 0:
+        # Both readings are judged on the log scale, where neither can overflow.
+        as_logs, as_values = (
+            np.mean((one - np.log1p(truth)) ** 2) for one in (np.maximum(said, 0), to_log(said))
+        )
+        logged = bool(as_logs < 0.5 * as_values)
+        if not logged and problem.metric.log and as_logs < 0.9 * as_values:
+            raise KstackError(
+                f"{origin} may hold values or their log1p: the target's scale does not tell. "
+                "Pass kind='value' or kind='log'."
+            )
+    if not logged:
+        return oof, test, "value", 0.5, ()
+    if given is None:
+        notice(f"{origin} is on the log1p scale of the target, and is converted back.")
+    if test is not None:
+        # A test half that was written as a submission has been converted back already.
+        centre, own = np.nanmean(said), thin(_known(test))
+        if abs(own.mean() - centre) <= abs(to_log(own).mean() - centre):
+            test = np.expm1(test.astype(float))
+    return np.expm1(oof.astype(float)), test, "value", 0.5, ("converted from log1p",)

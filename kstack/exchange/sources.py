@@ -1,0 +1,137 @@
+"""Which files a path, a folder or a glob stands for, and which test half goes with which."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kstack.exchange.format import read_header
+from kstack.messages import KstackError, some
+from kstack.problem.files import PARQUET
+
+PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth", ".p")
+_ENDING = re.compile(
+    r"(\.(csv|tsv|txt|npy|npz|parquet|pq|pkl|pickle|joblib|pth?|p|zip|gz|bz2|xz))+$", re.I
+)
+_OOF = {"oof", "oofs"}
+#: Of several test halves for one file, the one with the earliest of these is taken.
+_TEST = ("test", "pred", "preds", "prediction", "predictions", "submission", "sub")
+_FILLER = {"train", "prob", "probs", "proba", "probas"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file to import: kstack's own, with its header, or someone else's with its test half."""
+
+    path: Path
+    header: dict[str, Any] | None = None
+    test: Path | None = None
+    #: Whether it was found in a folder or by a glob, and not named.
+    swept_up: bool = False
+
+
+@dataclass
+class Found:
+    sources: list[Source] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+def words(name: object) -> list[str]:
+    """The words of a file's or a column's name.
+
+    >>> words("OOF_lgbm-v2.csv.gz")
+    ['oof', 'lgbm', 'v2']
+    """
+    return [word for word in re.split(r"[-_ ]+", _ENDING.sub("", str(name)).lower()) if word]
+
+
+def model_name(name: object) -> str:
+    """A name less the words that say which half it is.
+
+    >>> model_name("oof_preds_cat.npy"), model_name("cat_test.csv")
+    ('cat', 'cat')
+    """
+    return "_".join(word for word in words(name) if word not in {*_OOF, *_TEST, *_FILLER})
+
+
+def is_oof(name: object) -> bool:
+    return bool(_OOF.intersection(words(name)))
+
+
+def as_test_half(name: object) -> int | None:
+    """How surely a name marks a test half, 0 being the surest; None if it does not."""
+    marks = [_TEST.index(word) for word in words(name) if word in _TEST]
+    return None if is_oof(name) or "sample" in words(name) else min(marks, default=None)
+
+
+def is_path(source: Any) -> bool:
+    """Whether ``source`` is one path or several, and not predictions."""
+    several = isinstance(source, list | tuple) and len(source) > 0
+    return all(isinstance(one, str | os.PathLike) for one in (source if several else [source]))
+
+
+def find_sources(given: Any) -> Found:
+    """Sort the files that ``given`` stands for into sources, test halves and the rest."""
+    files: dict[Path, bool] = {}
+    for one in given if isinstance(given, list | tuple) else [given]:
+        files |= _expand(Path(one).expanduser())
+    found, others, listing = Found(), [], cache(_listing)
+    for path, swept_up in files.items():
+        try:
+            header = read_header(path) if path.suffix.lower() in PARQUET else None
+        except KstackError as error:
+            found.errors.append(str(error))
+            continue
+        # Named among others, a file is still a test half if its name says so.
+        alone = not swept_up and (len(files) == 1 or as_test_half(path.name) is None)
+        if header is not None:
+            found.sources.append(Source(path, header, swept_up=swept_up))
+        elif alone or is_oof(path.name) or path.suffix.lower() == ".npz":
+            found.sources.append(Source(path, None, _partner(path, listing(path.parent)), swept_up))
+        else:
+            others.append(path)
+    left = [path for path in others if path not in {source.test for source in found.sources}]
+    if halves := [path.name for path in left if as_test_half(path.name) is not None]:
+        found.notices.append(
+            f"Skipping {some(halves)}: no out-of-fold file goes with such a test half."
+        )
+    if rest := [path.name for path in left if as_test_half(path.name) is None]:
+        found.notices.append(
+            f"Skipping {some(rest)}: not named as predictions, like oof_x and test_x."
+        )
+    return found
+
+
+def _expand(path: Path) -> dict[Path, bool]:
+    if path.is_file():
+        return {path: False}
+    if path.is_dir():
+        return dict.fromkeys(_listing(path), True)
+    matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+    if not matches:
+        raise KstackError(f"There is no file or folder {path} (working folder: {Path.cwd()}).")
+    return {file: True for match in matches for file in _expand(match) if _ENDING.search(file.name)}
+
+
+def _listing(folder: Path) -> list[Path]:
+    files = (file for file in sorted(folder.iterdir()) if not file.name.startswith("."))
+    return [file for file in files if _ENDING.search(file.name) and file.is_file()]
+
+
+def _partner(path: Path, beside: Sequence[Path]) -> Path | None:
+    # Beside a train.csv, test.csv holds the competition's features.
+    features = ["test"] if any(words(file.name) == ["train"] for file in beside) else None
+    ranked = [
+        (rank, file.suffix != path.suffix, file)
+        for file in beside
+        if (rank := as_test_half(file.name)) is not None
+        and model_name(file.name) == model_name(path.name)
+        and words(file.name) != features
+        and file != path
+    ]
+    return min(ranked)[-1] if ranked else None

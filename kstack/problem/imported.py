@@ -1,0 +1,95 @@
+"""A member whose predictions were made elsewhere."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from kstack.messages import KstackError, count, some
+from kstack.problem.folds import Folds, PackedFolds
+from kstack.problem.kinds import gaps_in
+from kstack.problem.predictions import Predictions
+from kstack.problem.problem import Problem
+from kstack.problem.types import Array, Kind
+
+Missing = Literal["error", "drop", "fill"]
+
+_CAVEATS = MIXED_FOLDS, UNKNOWN_FOLDS, IN_SAMPLE = (
+    "mixed folds",
+    "folds unknown",
+    "may be in-sample",
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Imported:
+    """Predictions in the stack's row and class order, with NaN where a row has none."""
+
+    name: str
+    #: The file, or how else to speak of where they came from.
+    origin: str
+    oof: Array
+    test: Array | None
+    kind: Kind
+    threshold: float = 0.5
+    #: The folds that they were made on, where known.
+    folds: PackedFolds | None = None
+    missing: Missing = "error"
+    from_file: bool = False
+    #: Whether they were one file of many, and may be left out unasked if the stack has them.
+    swept_up: bool = False
+    #: What a kstack file says of itself. Empty for anything else.
+    header: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def blended(self) -> bool:
+        """Whether they were made on a single holdout."""
+        return self.folds is not None and len(self.folds.splits) == 1
+
+    def require_rows(self, folds: Folds, problem: Problem) -> None:
+        """Refuse to narrow the rows that ``folds`` cover, unless that was asked for."""
+        wanted, gaps = folds.times_validated > 0, gaps_in(self.oof)
+        lacking = wanted & gaps
+        if self.missing != "error" or not lacking.any():
+            return
+        cause = "Was it made from another version of the training table? If that is meant, pass"
+        if self.blended:
+            cause = (
+                "It comes from a blending run: use run(mode='blending', "
+                f"holdout={1 - gaps.mean():.2g}), or pass"
+            )
+        raise KstackError(
+            f"{self.origin} has no prediction for {lacking.sum():,} of the "
+            f"{count(wanted.sum(), 'training row')} (ids {some(problem.ids[lacking], 3)}), and a "
+            f"blend could be flattered by their absence. {cause} missing='drop' or 'fill'."
+        )
+
+    def on(self, folds: Folds, problem: Problem) -> Predictions:
+        """The predictions as a member of a level with these folds."""
+        wanted = folds.times_validated > 0
+        if not (wanted & ~gaps_in(self.oof)).any():
+            raise KstackError(f"{self.origin} predicts none of the rows that this run validates.")
+        oof = self.oof
+        if not wanted.all():
+            oof = oof.copy()
+            oof[~wanted] = np.nan
+        caveats: tuple[str, ...] = (UNKNOWN_FOLDS,)
+        if self.folds is not None:
+            caveats = () if self.folds.agrees_with(folds.packed) else (MIXED_FOLDS,)
+        return Predictions(
+            name=self.name,
+            oof=oof,
+            test=self.test,
+            kind=self.kind,
+            threshold=self.threshold,
+            problem=problem,
+            folds=folds,
+            source="imported",
+            notes=self.notes,
+            caveats=tuple(
+                dict.fromkeys(
+                    [*caveats, *(c for c in _CAVEATS if c in self.header.get("caveats", ()))]
+                )
+            ),
+        )
