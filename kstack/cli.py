@@ -97,13 +97,14 @@ def run(
         check_writable(path)
     cv = int(folds) if folds.isdecimal() else folds
     stack = Stack.from_folder(folder, target=list(target) or None, cv=cv, **options)
-    stack.add_level(presets.base_level(stack))
+    own = presets.base_level(stack)
+    stack.add_level(own)
     if team:
         stack.add_predictions(team)
-    stack.run(mode, holdout=holdout)
+    _fit(stack, [name for name in stack if name not in own], mode, holdout, check=True)
     if team:
         stack.export(team)
-    _finish(stack, out, check=True)
+    _submit(stack, out)
 
 
 @main.command()
@@ -146,21 +147,29 @@ def blend(
 
     check_writable(out)
     stack = Stack.from_download(read_labels(files, train, target, id, sample, metric))
-    _finish(stack.add_predictions(files, missing=missing, check=check), out, check=check)
+    imported = list(stack.add_predictions(files, missing=missing, check=check))
+    if not imported:
+        raise KstackError("There are no predictions to blend.")
+    _submit(_fit(stack, imported, None, None, check=check), out)
 
 
-def _finish(stack: "Stack", out: Path, *, check: bool) -> None:
-    """Put the default top level on level 1's results, show them all and write the submission."""
+def _fit(
+    stack: "Stack", imported: list[str], mode: Any, holdout: float | None, *, check: bool
+) -> "Stack":
+    """Run the stack under the default top level, without imports that look in-sample."""
     from kstack import presets
     from kstack.problem.imported import IN_SAMPLE
 
-    suspects = [name for name in stack if check and IN_SAMPLE in stack[name].caveats]
+    stack.add_level(presets.top_level(stack, imported)).run(mode, holdout=holdout)
+    suspects = [n for n in imported if check and n in stack and IN_SAMPLE in stack[n].caveats]
     for name in suspects:
         notice(f"Leaving out {name!r}, which {IN_SAMPLE}.")
         stack.remove(name)
-    if not list(stack):
-        raise KstackError("There are no predictions to blend.")
-    board = stack.add_level(presets.top_level(stack)).run().leaderboard()
+    return stack.run() if suspects else stack
+
+
+def _submit(stack: "Stack", out: Path) -> None:
+    board = stack.leaderboard()
     width = board["note"].str.len().max()
     formats = {"score": "{:.5f}".format, "std": "{:.5f}".format, "note": f"{{:{width}}}".format}
     click.echo(f"\n{board.to_string(formatters=formats, index_names=False)}\n")

@@ -1,6 +1,6 @@
 """The default recipe: what ``kstack run`` fits. Its members are ordinary `Model`s."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,13 +61,13 @@ def base_level(stack: Stack) -> dict[str, Model]:
     }
 
 
-def top_level(stack: Stack) -> dict[str, Combiner]:
-    """The plain mean of the members so far, their best weights, and a linear model on them.
+def top_level(stack: Stack, imported: Sequence[str] = ()) -> dict[str, Combiner]:
+    """The plain mean of level 1, its best weights, and a linear model on it.
 
-    The stack must have its results, since a mean cannot take every kind of prediction.
+    A mean cannot take the margins or ranks that some of the ``imported`` members may hold.
     """
     level: dict[str, Combiner] = {"weights": BestWeights(), "stacker": Linear()}
-    if not any(stack[name].kind in ("margin", "rank") for name in stack):
+    if not any(stack[name].kind in ("margin", "rank") for name in imported):
         return {"mean": Average(), **level}
     return (
         level if stack.problem.metric.needs != "order" else {"ranks": Average(how="rank"), **level}

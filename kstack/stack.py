@@ -21,7 +21,7 @@ from kstack.exchange.folder import Download, read_folder
 from kstack.exchange.importing import Request, import_members
 from kstack.exchange.native import folds_from, names_a_file
 from kstack.exchange.sample import Sample
-from kstack.exchange.submission import make_form, write_submission
+from kstack.exchange.submission import make_form, refuse_overwriting, write_submission
 from kstack.messages import KstackError, count, some
 from kstack.problem.folds import Folds
 from kstack.problem.imported import Missing
@@ -113,6 +113,9 @@ class Stack:
         self._cores = count_cores(n_jobs)
         self._progress = Progress(verbose)
         self._sample: Sample | None = None
+        self._files = [
+            Path(one).absolute() for one in (train, test) if isinstance(one, str | os.PathLike)
+        ]
         self._results: dict[str, Predictions] = {}
         self._progress.say(f"{problem}; {count(len(self._plan.cv), 'fold')}.")
 
@@ -131,7 +134,7 @@ class Stack:
         """A stack that knows its sample submission, for kstack's own fronts."""
         stack = cls(download.train, download.test, **download.options)
         make_form(stack.problem, download.sample)
-        stack._sample = download.sample
+        stack._sample, stack._files = download.sample, [file.absolute() for file in download.files]
         return stack
 
     def __repr__(self) -> str:
@@ -354,9 +357,9 @@ class Stack:
         to use in place of the member's fitted ones.
         """
         member = self.final if model is None else self[model]
-        frame = write_submission(
-            member, path, self._sample if sample is None else Sample.of(sample), decision
-        )
+        form = self._sample if sample is None else Sample.of(sample)
+        refuse_overwriting(path, [*self._files, form and form.path])
+        frame = write_submission(member, path, form, decision)
         self._progress.say(f"Wrote {path}: {count(len(frame), 'row')} from {member.name!r}.")
         return frame
 

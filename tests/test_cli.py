@@ -30,6 +30,7 @@ def test_run_turns_a_folder_into_a_good_submission(name, options, good):
     folder = ROOT / "data" / name
     code, said = kstack("run", folder, *options)
     assert code == 0
+    assert "cached" not in said
     assert all(member in said for member in ("lightgbm", "xgboost", "catboost", "forest", "linear"))
     assert kstack("check", "submission.csv", "--sample", folder / "sample_submission.csv")[0] == 0
     solution, submission = (

@@ -44,12 +44,18 @@ class Logistic:
         self._curvatures = self._sample_curvatures()
 
     def better_penalty(self, penalty: float) -> float:
-        """One step towards the penalty with the least AIC, from the optimum at ``penalty``."""
-        n_classes, freedom, misfit = len(self.coefficients), 0.0, 1e-300
-        for own, (values, vectors, *_) in zip(self.coefficients, self._curvatures, strict=True):
-            freedom += np.sum(values / (values + penalty) ** 2)
-            misfit += np.sum((own[:-1] @ vectors) ** 2 / (values + penalty))
-        return freedom * max(n_classes - 1, 1) / n_classes / misfit
+        """The penalty with the least AIC, as judged from the optimum at ``penalty``."""
+        # Classes pull against each other, which leaves fewer directions, each more curved.
+        share = max(len(self.coefficients) - 1, 1) / len(self.coefficients)
+        pairs = list(zip(self.coefficients, self._curvatures, strict=True))
+        values = np.concatenate([curvature[0] for _, curvature in pairs]) / share
+        pull = np.concatenate([own[:-1] @ curvature[1] for own, curvature in pairs]) * (
+            values + penalty
+        )
+        others = penalty * np.geomspace(1e-2, 1e2, 81)
+        along = pull / (values + others[:, None])
+        freedom = share * np.sum(values / (values + others[:, None]), axis=1)
+        return float(others[np.argmin(along**2 @ values - 2 * along @ pull + 2 * freedom)])
 
     def solve(self, penalty: float, tolerance: float) -> None:
         """Move to the optimum, to within ``tolerance`` of the objective."""

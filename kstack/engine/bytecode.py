@@ -5,6 +5,7 @@ comments, layout and line numbers.
 """
 
 import dis
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -44,6 +45,11 @@ def reach(function: FunctionType) -> Reach:
     found, scope = Reach(), function.__globals__
     for code in _nested(function.__code__):
         found.attributes.update(code.co_names)
+        # DataFrame.eval and query read a global that a string names as @name.
+        for text in (constant for constant in code.co_consts if isinstance(constant, str)):
+            found.values |= {
+                name: scope[name] for name in re.findall(r"@(\w+)", text) if name in scope
+            }
         listing = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for position, step in enumerate(listing):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in scope:

@@ -31,8 +31,8 @@ from kstack.engine.origins import library_of, version_of
 _INERT = frozenset(
     {"n_jobs", "nthread", "nthreads", "num_thread", "num_threads", "thread_count"}
     | {"verbose", "verbosity", "verbose_eval", "silent", "logging_level"}
-    | {"allow_writing_files", "train_dir"}
 )
+_CATBOOST_INERT = _INERT | {"allow_writing_files", "train_dir"}
 #: Where XGBoost and LightGBM keep the parameters that their signatures do not list.
 _MORE_PARAMETERS = ("kwargs", "_other_params")
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
@@ -180,6 +180,8 @@ class _Reader:
             self.write("output")
         elif isinstance(value, staticmethod | classmethod):
             self.read((cls, value.__func__))
+        elif isinstance(value, functools.partial):
+            self.read((cls, value.func, value.args, value.keywords))
         elif callable(value) and library_of(cls.__module__) and hasattr(value, "__wrapped__"):
             self.read((cls, value.__wrapped__))  # As made by lru_cache or Numba.
         else:
@@ -199,7 +201,10 @@ class _Reader:
                 for name in _MORE_PARAMETERS:
                     if isinstance(state.get(name), dict):
                         state |= state.pop(name)
-                state = {name: item for name, item in state.items() if name not in _INERT}
+                inert = (
+                    _CATBOOST_INERT if library_of(type(value).__module__) == "catboost" else _INERT
+                )
+                state = {name: item for name, item in state.items() if name not in inert}
             state = sorted(state.items(), key=lambda item: str(item[0]))
         self.read((type(value), build, arguments, state, list(items or ()), list(pairs or ())))
 

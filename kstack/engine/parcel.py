@@ -49,7 +49,7 @@ class Parcel:
         try:
             recipe = pickle.loads(self._packed)
             # Some code still goes by name: an import inside a function, or an lru_cache.
-            if self._mark.modules - {"__main__"} and fingerprint(recipe).code != self._mark.code:
+            if self.own_code and fingerprint(recipe).code != self._mark.code:
                 return None
         except (ImportError, AttributeError, UnreadableError):
             return None

@@ -41,7 +41,7 @@ class Plan:
             raise KstackError(f"There is no mode {mode!r}. {suggest(mode, _MODES)}")
         mode = mode or self.mode
         if holdout is not None and mode != "blending":
-            raise KstackError("holdout= is for blending. Use run(mode='blending', holdout=...).")
+            raise KstackError("A holdout is for blending. Set mode='blending' (--mode blending).")
         return replace(self, mode=mode, holdout=self.holdout if holdout is None else holdout)
 
     @cached_property

@@ -62,7 +62,9 @@ def read_labels(
         "cache": None,
     }
     labels = train[[name for name in (id_name, *names) if name in train]]
-    return Download(labels, pd.DataFrame({id_name: list(test_ids)}), options, sample)
+    return Download(
+        labels, pd.DataFrame({id_name: list(test_ids)}), options, sample, [train_file, *files]
+    )
 
 
 def _test_ids(found: Found, id_name: Any) -> Any:

@@ -33,6 +33,7 @@ class Download:
     test: Table
     options: dict[str, Any]
     sample: Sample | None
+    files: Sequence[Path]
 
 
 def read_folder(path: FilePath, options: dict[str, Any]) -> Download:
@@ -69,7 +70,7 @@ def read_folder(path: FilePath, options: dict[str, Any]) -> Download:
     column = find_column(train.columns, targets[0]) if len(targets) == 1 else None
     if sample and column is not None and not {"metric", "task"} & set(options):
         options["metric"] = implied_metric(sample, options["id"], train[column])
-    return Download(train, test, options, sample)
+    return Download(train, test, options, sample, [train_file, test_file])
 
 
 def _tables(folder: Path) -> dict[str, Path]:

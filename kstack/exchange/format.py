@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from kstack.messages import KstackError
@@ -137,7 +136,9 @@ def read_file(path: Path, header: dict[str, Any]) -> PredictionFile:
 
 
 def _part(table: Any, name: str) -> Any:
-    chosen = pc.is_in(table["part"], pa.array([name])).to_numpy()
+    parts = table["part"].combine_chunks()
+    codes = parts.indices.fill_null(-2).to_numpy()
+    chosen = codes == parts.dictionary.index(name).as_py()
     first, size = int(chosen.argmax()), int(np.count_nonzero(chosen))
     return table.slice(first, size) if chosen[first : first + size].all() else table.filter(chosen)
 
@@ -146,7 +147,14 @@ def _part(table: Any, name: str) -> Any:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, ValueError, KeyError, RecursionError) as error:
+    except (
+        pa.ArrowException,
+        OSError,
+        ValueError,
+        KeyError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise KstackError(
             f"{path} is damaged or cut short ({str(error).strip()}). If it is still syncing, "
             "wait; otherwise ask for it again."

@@ -1,6 +1,7 @@
 """Writing a submission in the sample's header, ids and order."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,13 +57,20 @@ def make_form(problem: Problem, sample: Sample | None) -> Form:
     )
 
 
+def refuse_overwriting(path: FilePath, inputs: Iterable[Any]) -> None:
+    """Keep a submission off the files that the stack was read from."""
+    files = {
+        Path(one).expanduser().resolve() for one in inputs if isinstance(one, str | os.PathLike)
+    }
+    if Path(path).expanduser().resolve() in files:
+        raise KstackError(f"{path} is the sample or a table of this stack. Write to another path.")
+
+
 def write_submission(
     member: Predictions, path: FilePath, sample: Sample | None, decision: Any
 ) -> pd.DataFrame:
     """Write a member's test predictions, and return what was written."""
     form = make_form(member.problem, sample)
-    if sample is not None and sample.path == Path(path).expanduser().resolve():
-        raise KstackError(f"{path} is the sample submission. Write to another path.")
     cells = {form.id_column: _plain(form.ids)}
     cells |= zip(
         form.columns,

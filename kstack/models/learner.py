@@ -90,6 +90,7 @@ class Learner:
             self.prepare = learn_preparation(X, diet)
             X = self.prepare(X)
         self.last.fit(X, y, **fit_params, **({} if weights is None else {"sample_weight": weights}))
+        self.lesson = Lesson.of(self.last, self.target)
         if self.lesson.classifies and hasattr(self.last, "classes_"):
             order = pd.Index(self.taught).get_indexer(pd.Index(self.last.classes_))
             if (order >= 0).all():
@@ -192,6 +193,8 @@ def _with_last_step(pipeline: Any, step: Any) -> tuple[Any, str]:
 def _renamed(option: Any, names: Mapping[Hashable, str]) -> Any:
     if isinstance(option, dict):
         return {_renamed(name, names): value for name, value in option.items()}
+    if isinstance(option, pd.Index | np.ndarray):
+        option = option.tolist()
     if isinstance(option, list | tuple):
         return type(option)(_renamed(item, names) for item in option)
     return names.get(option, option) if isinstance(option, str) else option

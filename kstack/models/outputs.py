@@ -28,7 +28,9 @@ class Lesson:
     def of(cls, estimator: Any, target: Target) -> "Lesson":
         role = role_of(estimator)
         classifies = role == "classifier" or (role != "regressor" and target.task != "regression")
-        methods = [name for name in METHODS[0 if classifies else 2 :] if hasattr(estimator, name)]
+        # A wrapper may not know which of its class's methods it has until it is fitted.
+        owners, names = (estimator, type(estimator)), METHODS[0 if classifies else 2 :]
+        methods = [name for owner in owners for name in names if hasattr(owner, name)]
         if not methods:
             raise KstackError(
                 f"{type(estimator).__name__} cannot predict. End the member with an estimator "
@@ -59,7 +61,11 @@ class Lesson:
         binary = self.target.task == "binary"
         if self.method == "predict" and binary and raw.dtype.kind == "f":
             # An untagged object that answers in floats: a score on the scale of the labels.
-            return _floats(raw), "margin", float(np.mean(taught))
+            return (
+                _floats(raw),
+                "margin",
+                float(np.mean(taught)) if taught.dtype.kind in "iu" else 0.5,
+            )
         table, kind = self._by_class(raw, taught, codes)
         if self.target.task == "regression":
             chosen = np.eye(table.shape[1])[table.argmax(axis=1)] if kind == "margin" else table

@@ -10,6 +10,7 @@ from kstack.messages import KstackError, count, some
 from kstack.models.anatomy import fresh, last_step, parts
 from kstack.models.boosters import booster_for
 from kstack.models.fitting import EstimatorJob, Recipe, is_per_row
+from kstack.models.learner import takes_raw_table
 from kstack.models.model import Model
 from kstack.models.outputs import Lesson
 from kstack.problem.columns import column_named, without
@@ -20,6 +21,7 @@ from kstack.problem.tables import align, as_table, select, text_columns
 from kstack.problem.types import Array, Table
 
 _OWN_VALIDATION = ("eval_set", "eval_X", "X_val", "early_stopping_rounds")
+_OFFSETS = ("init_score", "base_margin", "baseline")
 
 
 def plan_jobs(model: Model, inputs: Inputs) -> list[EstimatorJob]:
@@ -60,10 +62,17 @@ def plan_jobs(model: Model, inputs: Inputs) -> list[EstimatorJob]:
     return jobs
 
 
+def _fit_params(model: Model) -> dict[str, Any]:
+    """The fit parameters, by their names within a pipeline's steps."""
+    return {name.rpartition("__")[2]: value for name, value in (model.fit_params or {}).items()}
+
+
 def _patience(model: Model) -> int | None:
     last = last_step(model.estimator)
     booster = booster_for(last)
-    patience = model.early_stopping or (booster.patience(last) if booster else None)
+    patience = model.early_stopping or (
+        booster.patience(last, _fit_params(model)) if booster else None
+    )
     if patience and booster is None:
         raise KstackError(
             "early_stopping= is for XGBoost, LightGBM and CatBoost, bare or as a pipeline's last "
@@ -93,14 +102,21 @@ def _check_task(estimator: Any, problem: Problem) -> None:
 
 
 def _check_fit_params(model: Model, problem: Problem) -> None:
-    given = {name.rpartition("__")[2]: value for name, value in (model.fit_params or {}).items()}
+    given = _fit_params(model)
     last = last_step(model.estimator)
     if own := [name for name in _OWN_VALIDATION if name in given]:
         raise KstackError(
             f"fit_params has {some(own)}. Stopping on rows that are also scored flatters the "
             "score, so kstack picks them itself: use Model(..., early_stopping=100)."
         )
-    if problem.weights is not None and "sample_weight" not in given and not takes_weights(last.fit):
+    if offsets := [name for name in _OFFSETS if name in given]:
+        raise KstackError(
+            f"fit_params has {some(offsets)}, which would be missing from its predictions. Give it "
+            "that as a feature, or fit it in your own loop and use add_predictions()."
+        )
+    # A wrapper hands its weights on by a name that a pipeline inside it does not take.
+    weighable = takes_weights(last.fit) and not takes_raw_table(last)
+    if problem.weights is not None and "sample_weight" not in given and not weighable:
         raise KstackError(
             f"The stack has sample weights, and {type(last).__name__}.fit does not take them. To "
             "fit it unweighted, use Model(..., fit_params={'sample_weight': None})."

@@ -32,14 +32,28 @@ def plan_seeds(estimator: Any, seed: int, repeat: int) -> list[tuple[Any, str, i
     for part in parts(estimator):
         if booster := booster_for(part):
             name, own = booster.setting(part, booster.seed_names)
-        elif hasattr(part, "random_state"):
-            name, own = "random_state", part.random_state
+        elif name := _seed_name(part):
+            own = getattr(part, name)
         else:
             continue
         # A string is scikit-learn's mark of a deprecated parameter that was left unset.
         if own is None or isinstance(own, str) or repeat:
             plan.append((part, name, (int(own) if isinstance(own, Integral) else seed) + repeat))
     return plan
+
+
+def _seed_name(part: Any) -> str:
+    # Splitters, and TargetEncoder through its own, refuse a seed when they do not shuffle.
+    if getattr(part, "shuffle", True) is False and not hasattr(part, "predict"):
+        return ""
+    return next(
+        (
+            name
+            for name in ("random_state", "seed", "random_seed")
+            if hasattr(part, name) and not callable(getattr(part, name))
+        ),
+        "",
+    )
 
 
 def configure(estimator: Any, seed: int, repeat: int, threads: int) -> None:

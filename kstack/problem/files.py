@@ -23,6 +23,7 @@ _GAPS = (
     *("", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "-NaN", "-nan", "NULL", "null"),
     *("#N/A", "#N/A N/A", "#NA", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
 )
+_RESPELLED = r"0\d+|true|false|TRUE|FALSE"
 _NUMBER_WITH_MARKS = r"[-+]?\d+(?:,\d+)?(?:[eE][-+]?\d+)?|[-+]?\d{1,3}(?:[,.]\d{3})+(?:[,.]\d+)?"
 
 
@@ -170,6 +171,10 @@ def _read_csv(
 ) -> pd.DataFrame:
     options, names = _dialect(file, header)
     as_text = {find_column(names, name) for name in (*verbatim, *text)}
+    if own := [found for name in labels if (found := find_column(names, name)) is not None]:
+        # Labels such as 01 or TRUE must go into a submission as they came, not as 1 or True.
+        start = pd.read_csv(file, nrows=1000, dtype=str, **options)[own].fillna("")
+        as_text |= {name for name, one in start.items() if one.str.fullmatch(_RESPELLED).any()}
     gaps: dict[Hashable, tuple[str, ...]] = {
         **{find_column(names, name): _GAPS for name in labels},
         **{find_column(names, name): ("",) for name in verbatim},

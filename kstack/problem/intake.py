@@ -67,7 +67,8 @@ def make_problem(
     if groups is not None:
         group_codes, group_names = _groups(role(groups, "groups"))
     named = [name for given in (id, groups, sample_weight, fold_column) for name in names_in(given)]
-    reserved = (*named, *names_in(target), *_copies_of(columns, train))
+    by_name = bool(names_in(target)) and np.shape(target) != (len(ids),)
+    reserved = (*named, *(names_in(target) if by_name else _copies_of(columns, train)))
     X = without(train, reserved)
     problem = Problem(
         X=X,
@@ -98,12 +99,19 @@ def _target_columns(target: Any, train: Table) -> Sequence[Any]:
 
 
 def _copies_of(targets: Sequence[pd.Series], train: Table) -> list[Hashable]:
-    """Columns that were passed as ``target=train[name]``, and would give the answer away."""
+    """Columns that would give away a target that was passed as values: by name, or by being it."""
+    if not isinstance(train, pd.DataFrame):
+        return []
+
+    def same(column: pd.Series, target: pd.Series, rows: int | None) -> bool:
+        return column.iloc[:rows].tolist() == target.iloc[:rows].tolist()
+
     return [
-        target.name
+        name
+        for name, column in train.items()
         for target in targets
-        if (column := column_named(train, target.name)) is not None
-        and np.array_equal(column.to_numpy(), target.to_numpy())
+        if name == target.name
+        or (not column.hasnans and same(column, target, 20) and same(column, target, None))
     ]
 
 

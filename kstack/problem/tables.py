@@ -67,7 +67,7 @@ def align(table: Table, like: Table, where: str) -> Table:
     if missing:
         raise KstackError(
             f"{where} lacks {count(len(missing), 'column')} of the training table: "
-            f"{some(missing, 10)}. Add them there, or drop them from the training table."
+            f"{some(missing, 10)}. Drop them from the training table, or add them there."
         )
     table = table[list(like.columns)].reset_index(drop=True)
     for name, model in like.items():

@@ -44,6 +44,9 @@ def helper(x, power=3):
     '''Docs.'''
     return [cached(v) ** power * SCALE for v in x if v in {"p", "q"} or helper]
 
+CUT = 17
+named = functools.update_wrapper(functools.partial(helper, power=18), helper)
+
 def make(shift):
     return lambda x: x + shift
 
@@ -61,7 +64,7 @@ class Step(Base, TransformerMixin, BaseEstimator):
         self.func = func
     def transform(self, X):
         # A comment.
-        return helper(X), COLUMNS, TABLE, PATTERN, Mode.FAST, Settings(), np.log(X)
+        return helper(X), COLUMNS, TABLE, PATTERN, Mode.FAST, Settings(), np.log(X), X.eval("a > @CUT"), named
 
 member = Step(make(16))
 """
@@ -85,7 +88,7 @@ def of_cell(source):
         ('"q"', '"r"'),
         ("x + shift", "x - shift"),
         ("np.log", "np.exp"),
-        *((str(number), "99") for number in range(10, 17)),
+        *((str(number), "99") for number in range(10, 19)),
     ],
 )
 def test_any_edit_that_the_member_can_reach_changes_its_code(old, new):

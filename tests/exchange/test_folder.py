@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
 
 from kstack import KstackError, Stack
 from tests.helpers import SHARED, needs_shared
@@ -80,3 +81,12 @@ def test_real_downloads(name, n_targets, n_features, metric):
         n_features,
         metric,
     )
+
+
+@pytest.mark.parametrize("labels", [["FALSE", "TRUE"], ["false", "true"], ["01", "02", "03"]])
+def test_labels_go_out_as_they_were_spelled_and_never_over_the_tables(labels):
+    stack = Stack.from_folder(folder(labels, {"y": labels[0]}), n_jobs=1)
+    stack.add_level([LogisticRegression()]).run().write_submission()
+    assert set(pd.read_csv("submission.csv", dtype=str)["y"]) <= set(labels)
+    with pytest.raises(KstackError, match="Write to another path"):
+        stack.write_submission("train.csv")

@@ -7,7 +7,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    StackingClassifier,
+)
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.multiclass import OutputCodeClassifier
@@ -242,3 +246,10 @@ def test_a_member_that_does_not_suit_the_task_is_named(model, task, message):
     X, y, _ = numeric(task)
     with pytest.raises(KstackError, match=f"'m'.*{message}"):
         fit_one(model, X, y)
+
+
+def test_a_wrapper_that_learns_its_methods_in_fit_works():
+    X, y, X_test = numeric()
+    model = StackingClassifier([("lr", LogisticRegression())])
+    result = fit_one(model, X, y, X_test, cv=2)
+    assert_allclose(result.oof, plain_loop(model, X, y, X_test, result.folds)[0])

@@ -141,6 +141,7 @@ def test_fit_params_for_each_row_are_cut_to_the_fold(name):
         ({"data": (X, None)}, "has test rows"),
         ({"extra_rows": (X, np.full(120, 7))}, "labels that 'target' does not: 7"),
         ({"extra_rows": (X[["a"]], y > 10)}, "lacks 3 columns"),
+        ({"fit_params": {"init_score": y}}, "missing from its predictions"),
         ({"log_target": True}, "needs a regression target"),
         ({"fit_params": {"eval_set": []}}, "early_stopping=100"),
     ],
@@ -148,3 +149,15 @@ def test_fit_params_for_each_row_are_cut_to_the_fold(name):
 def test_a_wrong_option_is_explained(options, message):
     with pytest.raises(KstackError, match=message):
         fit_one(Model(LogisticRegression(), **options), X, y > 10, X_test)
+
+
+class Seeded(Echo):
+    def __init__(self, seed):
+        self.seed = seed
+
+    def predict(self, X):
+        return np.full(len(X), float(self.seed))
+
+
+def test_the_users_class_may_call_its_seed_seed():
+    assert_allclose(fit_one(Model(Seeded(10), seeds=3), X, y).oof, 11)

@@ -1,5 +1,6 @@
 """Promise 1: a row's label never reaches that row's own base-level prediction."""
 
+import lightgbm
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,9 +8,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import KFold, LeaveOneGroupOut, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, TargetEncoder
+from xgboost.callback import EarlyStopping
 
 from kstack import KstackError, Model
 from kstack.models.stopping import Stopper, plan_watch
@@ -142,3 +145,32 @@ def test_dart_cannot_be_stopped_early():
     X, y, _ = numeric()
     with pytest.raises(KstackError, match="fixed number of rounds"):
         fit_one(Model(booster("lightgbm", boosting_type="dart"), early_stopping=5), X, y)
+
+
+def test_a_librarys_own_stopping_callback_is_cross_fitted_too():
+    X, y, _ = numeric()
+    callbacks = {"callbacks": [lightgbm.early_stopping(3)]}
+    for library, own in {
+        "lightgbm": Model(booster("lightgbm", rounds=60, **FAST), fit_params=callbacks),
+        "xgboost": booster("xgboost", rounds=60, callbacks=[EarlyStopping(rounds=3)], **FAST),
+    }.items():
+        plain = Model(booster(library, rounds=60, **FAST), early_stopping=3)
+        assert_array_equal(fit_one(own, X, y).oof, fit_one(plain, X, y).oof)
+
+
+def test_a_function_as_the_boosters_metric_decides_the_round():
+    X, y, _ = numeric(n=300)
+
+    def auc(truth, said):
+        return "own", roc_auc_score(truth, said), True
+
+    def with_lightgbm(metric):
+        return Model(
+            booster("lightgbm", rounds=60), early_stopping=5, fit_params={"eval_metric": metric}
+        )
+
+    def with_xgboost(metric):
+        return Model(booster("xgboost", rounds=60, eval_metric=metric), early_stopping=5)
+
+    for make, own in ((with_lightgbm, auc), (with_xgboost, roc_auc_score)):
+        assert_array_equal(fit_one(make(own), X, y, cv=2).oof, fit_one(make("auc"), X, y, cv=2).oof)

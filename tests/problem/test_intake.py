@@ -101,3 +101,10 @@ def test_bad_input_is_named_before_any_fit(train, test, options, message):
     tables = [edit(t) if edit else t for edit, t in zip((train, test), tables, strict=True)]
     with pytest.raises(KstackError, match=message):
         quiet_stack(*tables, **{"target": "y", "id": "id", **options})
+
+
+def test_a_target_passed_as_values_does_not_stay_among_the_features():
+    X, y, _ = numeric("regression")
+    train = X.assign(price=y)
+    for target in (np.log1p(train["price"]), train["price"].to_numpy()):
+        assert list(quiet_stack(train, target=target).features(1)[0]) == list("abcd")

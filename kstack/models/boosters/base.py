@@ -44,8 +44,11 @@ class Booster(ABC):
         """The most rounds that the estimator trains for."""
         return int(self.setting(estimator, self.round_names)[1] or self.default_rounds)
 
-    def patience(self, estimator: Any) -> int | None:
-        """The patience that the estimator's own parameters ask for."""
+    def patience(self, estimator: Any, fit_params: Mapping[str, Any]) -> int | None:
+        """The patience that the user's own parameters or callbacks ask for.
+
+        Both are taken out before a fit, since they would stop on the rows being predicted.
+        """
         patience = self.setting(estimator, self.patience_names)[1]
         return int(patience) if patience and patience > 0 else None
 

@@ -9,6 +9,7 @@ import pandas as pd
 from catboost import Pool
 from catboost.core import is_maximizable_metric
 
+from kstack.messages import KstackError, some
 from kstack.models.boosters.base import Booster, Training
 from kstack.models.prepare import Diet
 from kstack.models.stopping import Stopper
@@ -40,6 +41,15 @@ class _Stop:
         )
         maximised = self.metric.is_max_optimal() if own else is_maximizable_metric(name)
         return self.stopper.done([(-1 if maximised else 1) * one[name][index] for one in watched])
+
+
+def _named(option: str, given: Any, columns: Sequence[Hashable]) -> list[Hashable]:
+    """The columns that an option lists, by name or by position."""
+    listed = [] if given is None else list(given)
+    known = {*columns, *range(len(columns))}
+    if unknown := [one for one in listed if one not in known]:
+        raise KstackError(f"{option} lists {some(unknown)}, which is not among its features.")
+    return [one if isinstance(one, str) else columns[one] for one in listed]
 
 
 class CatBoost(Booster):
@@ -89,8 +99,7 @@ class CatBoost(Booster):
     ) -> Diet:
         given = {**self.params(estimator), **fit_params}
         categorical, text, embeddings = (
-            [name if isinstance(name, str) else columns[name] for name in given.get(option, ())]
-            for option in _SPECIAL_COLUMNS
+            _named(option, given.get(option), columns) for option in _SPECIAL_COLUMNS
         )
         untouched = [*text, *embeddings]
         return Diet("string", True, infinities=True, categorical=categorical, untouched=untouched)

@@ -15,11 +15,13 @@ from kstack.models.stopping import Stopper
 _THREADS = ("num_threads", "num_thread", "nthread", "nthreads")
 
 
-def _stop(stopper: Stopper, env: Any) -> None:
+def _stop(stopper: Stopper, own_function: bool, env: Any) -> None:
     # The first metric decides: the one in fit_params, else in the parameters, else the objective.
+    # The user's own function is listed last.
     losses: dict[str, float] = {}
     for rows, _, value, maximised, *_ in env.evaluation_result_list:
-        losses.setdefault(rows, -value if maximised else value)
+        if own_function or rows not in losses:
+            losses[rows] = -value if maximised else value
     if not losses:
         raise KstackError("Early stopping needs a metric. Set LightGBM's metric= parameter.")
     if stopper.done(list(losses.values())):
@@ -38,6 +40,10 @@ class LightGBM(Booster):
         *("early_stopping_round", "early_stopping_rounds", "early_stopping", "n_iter_no_change"),
     )
     column_options = ("categorical_feature",)
+
+    def patience(self, estimator: Any, fit_params: Mapping[str, Any]) -> int | None:
+        own = [one for one in fit_params.get("callbacks") or () if hasattr(one, "stopping_rounds")]
+        return int(own[0].stopping_rounds) if own else super().patience(estimator, fit_params)
 
     def can_rewind(self, estimator: Any) -> bool:
         return str(self.setting(estimator, ("boosting", "boost", "boosting_type"))[1]) != "dart"
@@ -61,6 +67,8 @@ class LightGBM(Booster):
     def fit(self, estimator: Any, training: Training) -> None:
         X, y, weights = training.train
         options = {"sample_weight": weights, **training.fit_params}
+        given = options.get("callbacks") or ()
+        options["callbacks"] = [one for one in given if not hasattr(one, "stopping_rounds")]
         if training.stopper:
             tables, ys, set_weights = zip(*training.watched, strict=True)
             if "eval_X" in inspect.signature(estimator.fit).parameters:
@@ -68,7 +76,8 @@ class LightGBM(Booster):
             else:
                 options["eval_set"] = list(zip(tables, ys, strict=True))
             options["eval_sample_weight"] = list(set_weights)
-            options["callbacks"] = [*options.get("callbacks", ()), partial(_stop, training.stopper)]
+            own_function = callable(options.get("eval_metric"))
+            options["callbacks"].append(partial(_stop, training.stopper, own_function))
         estimator.fit(X, y, **options)
 
     def at_round(self, rounds: int | None, threads: int) -> dict[str, Any]:

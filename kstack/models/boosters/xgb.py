@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from xgboost.callback import TrainingCallback
+from xgboost.callback import EarlyStopping, TrainingCallback
 
 from kstack.models.boosters.base import Booster, Training
 from kstack.models.prepare import Diet
@@ -13,15 +13,21 @@ _MAXIMISED = ("auc", "aucpr", "pre", "map", "ndcg")
 
 
 class _Stop(TrainingCallback):
-    def __init__(self, stopper: Stopper) -> None:
+    def __init__(self, stopper: Stopper, own: EarlyStopping | None) -> None:
         super().__init__()
         self.stopper = stopper
+        self.metric, self.maximise = (own.metric_name, own.maximize) if own else (None, None)
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        # As in XGBoost's own early stopping, the last metric decides, and the user's is a loss.
-        last = [list(metrics.items())[-1] for metrics in evals_log.values()]
-        sign = -1 if last[0][0].partition("@")[0] in _MAXIMISED else 1
-        return self.stopper.done([sign * history[-1] for _, history in last])
+        # As in XGBoost's own early stopping, the last metric decides unless one is named.
+        name = self.metric or list(next(iter(evals_log.values())))[-1]
+        usual = name.partition("@")[0] in _MAXIMISED or name.endswith("_score")
+        sign = -1 if (usual if self.maximise is None else self.maximise) else 1
+        return self.stopper.done([sign * metrics[name][-1] for metrics in evals_log.values()])
+
+
+def _own_stop(estimator: Any) -> EarlyStopping | None:
+    return next((one for one in estimator.callbacks or () if isinstance(one, EarlyStopping)), None)
 
 
 class XGBoost(Booster):
@@ -29,6 +35,10 @@ class XGBoost(Booster):
     round_names = ("n_estimators",)
     patience_names = ("early_stopping_rounds",)
     column_options = ("monotone_constraints", "interaction_constraints")
+
+    def patience(self, estimator: Any, fit_params: Mapping[str, Any]) -> int | None:
+        own = _own_stop(estimator)
+        return own.rounds if own else super().patience(estimator, fit_params)
 
     def can_rewind(self, estimator: Any) -> bool:
         params = self.params(estimator)
@@ -51,11 +61,12 @@ class XGBoost(Booster):
         X, y, weights = training.train
         options = {"sample_weight": weights, "verbose": False, **training.fit_params}
         estimator.set_params(enable_categorical=estimator.tree_method != "exact")
+        callbacks = [one for one in estimator.callbacks or () if not isinstance(one, EarlyStopping)]
         if training.stopper:
-            estimator.set_params(callbacks=[*(estimator.callbacks or ()), _Stop(training.stopper)])
+            callbacks.append(_Stop(training.stopper, _own_stop(estimator)))
             options["eval_set"] = [(part.X, part.y) for part in training.watched]
             options["sample_weight_eval_set"] = [part.weights for part in training.watched]
-        estimator.fit(X, y, **options)
+        estimator.set_params(callbacks=callbacks or None).fit(X, y, **options)
 
     def at_round(self, rounds: int | None, threads: int) -> dict[str, Any]:
         return {"iteration_range": (0, rounds)} if rounds else {}
