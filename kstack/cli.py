@@ -101,6 +101,10 @@ def run(
     stack.add_level(own)
     if team:
         stack.add_predictions(team)
+        for name in [name for name in stack if name not in own and mode == "stacking"]:
+            if stack[name].covered.sum() < stack.folds.times_validated.astype(bool).sum():
+                notice(f"Leaving out {name!r}: it is from a blending run, and this one stacks.")
+                stack.remove(name)
     _fit(stack, [name for name in stack if name not in own], mode, holdout, check=True)
     if team:
         stack.export(team)
@@ -150,6 +154,8 @@ def blend(
     imported = list(stack.add_predictions(files, missing=missing, check=check))
     if not imported:
         raise KstackError("There are no predictions to blend.")
+    if len(stack.folds) == 1:
+        notice("Some files are from a blending run, so the blend is fitted on their holdout alone.")
     _submit(_fit(stack, imported, None, None, check=check), out)
 
 
@@ -163,7 +169,7 @@ def _fit(
     stack.add_level(presets.top_level(stack, imported)).run(mode, holdout=holdout)
     suspects = [n for n in imported if check and n in stack and IN_SAMPLE in stack[n].caveats]
     for name in suspects:
-        notice(f"Leaving out {name!r}, which {IN_SAMPLE}.")
+        notice(f"Leaving out {name!r}, which {IN_SAMPLE}. `kstack blend --no-check` keeps it.")
         stack.remove(name)
     return stack.run() if suspects else stack
 

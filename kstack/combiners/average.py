@@ -54,9 +54,8 @@ class Average(Combiner):
     def read_target(self, panel: Panel, y: Any, metric: Scoring | None = None) -> Target:
         if y is not None:
             return super().read_target(panel, y)
-        return Target(
-            "y", "regression" if len(panel.shape) == 1 else "multiclass", np.empty(0), None
-        )
+        classes = len(panel.shape) == 2 and np.allclose(panel.arrays[0].sum(axis=1), 1, atol=1e-3)
+        return Target("y", "multiclass" if classes else "regression", np.empty(0), None)
 
     def prepare(self, setting: Setting, names: Sequence[str], metric: Scoring | None) -> None:
         self.setting, self.weights_ = setting, shares_of(self.weights, names)

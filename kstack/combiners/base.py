@@ -72,6 +72,7 @@ class Combiner(ABC):
         self.prepare(setting, [f"member {k}" for k in range(len(panel))], None)
         weights = None if sample_weight is None else check_weights(pd.Series(sample_weight))
         self.fit_panel(panel, target.y, weights)
+        self.columns_ = panel.shape[1:]
         return self
 
     def predict(self, members: Sequence[Any]) -> Array:
@@ -79,8 +80,11 @@ class Combiner(ABC):
         panel = Panel.of(members)
         if not hasattr(self, "weights_"):
             raise KstackError(f"Call fit before predict on this {type(self).__name__}.")
-        if len(panel) != len(self.weights_):
-            raise KstackError(f"It was fitted on {len(self.weights_)} members, not {len(panel)}.")
+        if (len(panel), panel.shape[1:]) != (len(self.weights_), self.columns_):
+            raise KstackError(
+                f"It was fitted on {len(self.weights_)} members with rows of shape "
+                f"{self.columns_}, not on {len(panel)} with rows of shape {panel.shape[1:]}."
+            )
         return self.predict_panel(panel)
 
     def read_target(self, panel: Panel, y: Any, metric: Scoring | None = None) -> Target:

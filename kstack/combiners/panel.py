@@ -1,6 +1,6 @@
 """Many members' predictions, read a block of rows at a time so that they are never copied whole."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,11 +26,20 @@ class Panel:
     @classmethod
     def of(cls, members: Sequence[Any]) -> "Panel":
         """Check what the user passed to a combiner."""
-        if isinstance(members, np.ndarray) or hasattr(members, "columns") or not len(members):
+        if (
+            isinstance(members, np.ndarray | Mapping)
+            or hasattr(members, "columns")
+            or not len(members)
+        ):
             raise KstackError(
                 "A combiner takes a list with one array for each member. For a matrix with a "
                 "column for each member, pass list(matrix.T)."
             )
+        if names := [list(m.columns) for m in members if hasattr(m, "columns") and m.shape[1] > 1]:
+            members = [
+                m[names[0]] if set(getattr(m, "columns", ())) == set(names[0]) else m
+                for m in members
+            ]
         arrays = [np.asarray(member) for member in members]
         arrays = [array[:, 0] if array.shape[1:] == (1,) else array for array in arrays]
         if len(shapes := {array.shape for array in arrays}) > 1:

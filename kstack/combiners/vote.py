@@ -39,7 +39,7 @@ class Vote(Combiner):
 
     def predict(self, members: Sequence[Any]) -> Array:
         panel = Panel.of(members)
-        if not _holds_labels(panel):
+        if hasattr(self, "setting") or not _holds_labels(panel):
             won = super().predict(members)
             return np.asarray(
                 self.setting.target.labels[won.argmax(axis=1) if won.ndim == 2 else won.astype(int)]

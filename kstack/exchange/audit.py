@@ -49,8 +49,11 @@ def audit(member: Imported, joins: Joins, *, joined: bool, check: bool) -> Impor
         )
     if problem.task == "regression":
         _check_scale(member, problem)
+    if not member.header:
+        _check_zeros(member, problem)
+        _check_test_half(member)
     if evidence < _SIGNIFICANT:
-        return replace(member, notes=(*member.notes, "scores at chance"))
+        return replace(member, notes=(*member.notes, "not clearly above chance"))
     return member
 
 
@@ -130,11 +133,41 @@ def _check_scale(member: Imported, problem: Problem) -> None:
             f"{np.ravel(middle)[0]:.4g}, and the target's "
             f"{np.ravel(np.median(truth, axis=0))[0]:.4g}. Convert it. {_OVERRIDE}"
         )
-    if member.test is not None and len(member.test) >= 20:
-        ratio = thin(member.test).std(axis=0) / (np.nanstd(thin(member.oof), axis=0) + 1e-300)
-        shift = np.abs(np.median(thin(member.test), axis=0) - middle) / spread
-        if np.any((shift > 1) & ((ratio < 0.02) | (ratio > 50))):
-            raise KstackError(
-                f"The two halves of {member.origin} are on different scales. Convert one. "
-                f"{_OVERRIDE}"
-            )
+
+
+def _check_zeros(member: Imported, problem: Problem) -> None:
+    """Look for the rows of an ``np.zeros`` array that a fold never filled."""
+    rows = thin(np.flatnonzero(~gaps_in(member.oof)))
+    zero = ~member.oof[rows].reshape(len(rows), -1).any(axis=1)
+    if member.kind == "label" or zero.mean() < 0.04 or zero.all():
+        return
+    truth = problem.truth(rows).reshape(len(rows), -1).sum(axis=1)
+    # Where a model really says zero, the target is near zero too.
+    there, noise = truth[zero], truth[zero].std() / zero.sum() ** 0.5
+    if abs(there.mean()) > 0.6 * abs(truth.mean()) and abs(there.mean()) > _SIGNIFICANT * noise:
+        raise KstackError(
+            f"{member.origin} is exactly zero in {zero.mean():.0%} of its rows, as if a fold was "
+            f"never filled in. Make such rows NaN, and see missing=. {_OVERRIDE}"
+        )
+
+
+def _check_test_half(member: Imported) -> None:
+    if member.test is None or len(member.test) < 50 or member.kind == "label":
+        return
+    oof, test = thin(member.oof), thin(member.test)
+    shift, spread = np.abs(test.mean(axis=0) - np.nanmean(oof, axis=0)), np.nanstd(oof, axis=0)
+    if member.kind == "probability":
+        mirrored = np.abs(1 - test.mean(axis=0) - np.nanmean(oof, axis=0))
+        apart = (shift > spread) & (mirrored < shift / 4)
+    else:
+        low, high = (np.nanquantile(half, [0.1, 0.9], axis=0) for half in (oof, test))
+        own, other = low[1] - low[0], high[1] - high[0]
+        apart = ((other > 3.5 * own) & (own > spread / 2)) | (
+            (other < own / 3) & (shift > spread / 2)
+        )
+    if np.any(apart):
+        raise KstackError(
+            f"The test half of {member.origin} is not on the scale of the other: its mean is "
+            f"{test.mean():.4g} against {np.nanmean(oof):.4g}. Was it summed over the folds, "
+            f"transformed, or taken for the other class? {_OVERRIDE}"
+        )

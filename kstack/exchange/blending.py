@@ -12,7 +12,7 @@ from kstack.exchange.inspection import shared_folds
 from kstack.exchange.sample import Sample
 from kstack.exchange.sources import Found, find_sources
 from kstack.messages import KstackError, suggest
-from kstack.problem.files import PARQUET, find_column, read_header, read_table
+from kstack.problem.files import find_column, read_header, read_table
 
 
 def read_labels(
@@ -36,18 +36,13 @@ def read_labels(
     )
     names: list[Any] = [find_column(columns, name) for name in targets]
     id_name = find_column(columns, id or (sample.id_column() if sample else "id"))
-    if (
-        id_name is None
-        and columns[0] not in names
-        and train[columns[0]].is_unique
-        and columns[0].lower().endswith("id")
-    ):
+    if id_name is None and columns[0] not in names and _could_be_ids(train[columns[0]]):
         id_name = columns[0]
-    test_ids = _test_ids(found, id_name)
+    test_ids = _test_ids(found)
     if sample and (test_ids is None or len(test_ids) <= len(sample.table)):
         test_ids = sample.table[sample.id_column(id_name)]
     if test_ids is None:
-        raise KstackError("Cannot tell the test ids from these files. Pass --sample.")
+        raise KstackError("These files do not tell the test ids and their order. Pass --sample.")
 
     id_name = id_name or (sample.id_column() if sample else "id")
     stated = {s.header["metric"] for s in found.sources if s.header and "metric" in s.header}
@@ -67,12 +62,19 @@ def read_labels(
     )
 
 
-def _test_ids(found: Found, id_name: Any) -> Any:
+def _could_be_ids(column: pd.Series) -> bool:
+    return bool(
+        column.is_unique
+        and not column.hasnans
+        and not column.astype(str).str.contains(r"\.\d").any()
+    )
+
+
+def _test_ids(found: Found) -> Any:
+    """The test ids of kstack's files. Anyone else's may need the sample for their order."""
+    if any(source.header is None for source in found.sources):
+        return None
     for source in found.sources:
         if source.header is not None:
             return read_file(source.path, source.header).test_ids.to_pylist() or None
-        if source.test and id_name and {".csv", *PARQUET}.intersection(source.test.suffixes):
-            table = read_table(source.test, verbatim=[id_name])
-            if (column := find_column(table.columns, id_name)) is not None:
-                return table[column]
     return None

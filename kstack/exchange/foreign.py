@@ -9,7 +9,7 @@ import pandas as pd
 from kstack.exchange.sample import class_columns
 from kstack.exchange.scales import read_scale
 from kstack.exchange.sheets import Sheet
-from kstack.exchange.sources import model_name, words
+from kstack.exchange.sources import is_oof, model_name, words
 from kstack.messages import KstackError, notice, some, suggest
 from kstack.problem.files import find_column
 from kstack.problem.folds import TRAINING, VALIDATION, PackedFolds
@@ -39,21 +39,22 @@ def read_foreign(
     fold_column = next((c for c in table if str(c).lower() in _FOLD_COLUMNS), None)
     folds = None if fold_column is None else _folds(table[fold_column])
     if column is None:
-        table = _without_truth(
-            table.drop(columns=[] if fold_column is None else fold_column),
-            oof.origin,
+        table = _without_extras(
+            _without_truth(
+                table.drop(columns=[] if fold_column is None else fold_column),
+                oof.origin,
+                problem,
+                check,
+            ),
             problem,
-            check,
         )
     else:
-        table = table[
-            [
-                _named(table, one, oof.origin)
-                for one in (column if isinstance(column, list | tuple) else [column])
-            ]
-        ]
+        names = column if isinstance(column, list | tuple) else [column]
+        table = table[[_named(table, one, oof.origin) for one in names]]
     models = _models(table, oof.origin, problem)
-    halves = dict.fromkeys(models) if test is None else _test_halves(models, test, problem)
+    halves = (
+        dict.fromkeys(models) if test is None else _test_halves(models, list(table), test, problem)
+    )
     if unmatched := [key for key in models if key not in halves]:
         notice(f"Skipping {some(unmatched)} of {oof.origin}, which its test half does not have.")
 
@@ -115,6 +116,28 @@ def _numbers(column: pd.Series) -> Array | None:
     return numbers.to_numpy(float, na_value=np.nan) if numbers.count() == column.count() else None
 
 
+def _forms_of(target: Target) -> list[Array]:
+    """The target as people save it beside their predictions."""
+    y = target.y
+    if target.task != "regression" or y.min() < 0:
+        return [y]
+    return [y, np.log1p(y), *([np.log(y)] if y.min() > 0 else [])]
+
+
+def _without_extras(table: pd.DataFrame, problem: Problem) -> pd.DataFrame:
+    """Drop what often rides along with predictions: folds, features and hard labels."""
+    features = problem.X.columns if isinstance(problem.X, pd.DataFrame) else ()
+    target, needed = problem.targets[0], max(1, len(problem.columns))
+    named = [name for name in table if isinstance(name, str)]
+    extras: list[Any] = [n for n in named if n.lower() in _FOLD_COLUMNS or n in features]
+    if table.shape[1] - len(extras) >= needed:
+        table = table.drop(columns=extras)
+    if problem.task == "regression" or table.shape[1] <= needed:
+        return table
+    labels = [name for name, column in table.items() if _as_target(column, target) is not None]
+    return table.drop(columns=labels) if table.shape[1] - len(labels) >= needed else table
+
+
 def _without_truth(table: pd.DataFrame, origin: str, problem: Problem, check: bool) -> pd.DataFrame:
     """Drop copies of the target. A column named like it is the truth only if it equals it."""
     truths, suspects = [], []
@@ -123,15 +146,9 @@ def _without_truth(table: pd.DataFrame, origin: str, problem: Problem, check: bo
         for target in problem.targets:
             if not known.any() or (values := _as_target(column, target)) is None:
                 continue
-            forms = [
-                target.y,
-                *(
-                    [np.log1p(target.y)]
-                    if target.task == "regression" and target.y.min() >= 0
-                    else []
-                ),
-            ]
-            agreement = max(np.isclose(values, y, 1e-6, 0)[known].mean() for y in forms)
+            agreement = max(
+                np.mean(np.abs(values - y)[known] <= 1e-3 * y.std()) for y in _forms_of(target)
+            )
             named = (
                 str(name).casefold() == target.name.casefold() or set(words(name)) <= _TRUTH_WORDS
             )
@@ -178,6 +195,16 @@ def _models(table: pd.DataFrame, origin: str, problem: Problem) -> dict[str, Arr
         total = numeric[names[0]] + numeric[names[1]]
         if np.nanmax(np.abs(total - 1), initial=0) < 1e-3:
             names = (class_columns(names, list(target.labels)) or names)[1:]
+    if (
+        problem.task == "regression"
+        and target.classes is not None
+        and len(names) == len(target.labels)
+    ):
+        shares = np.column_stack(
+            [numeric[n] for n in class_columns(names, list(target.labels)) or names]
+        )
+        if np.nanmax(np.abs(shares.sum(axis=1) - 1), initial=0) < 1e-3:
+            return {"": shares @ target.labels}  # Probabilities of ordered labels.
     groups = _groups(names, wanted) if wanted else {str(name): [name] for name in names}
     if not groups:
         need = f"a column for each of {some(wanted)}" if wanted else "a column of numbers"
@@ -205,14 +232,17 @@ def _groups(names: Sequence[Any], wanted: Sequence[str]) -> dict[str, list[Any]]
 
 
 def _test_halves(
-    models: dict[str, Array], test: Sheet, problem: Problem
+    models: dict[str, Array], columns: list[Any], test: Sheet, problem: Problem
 ) -> dict[str, Array | None]:
     table = test.table.dropna(axis=1, how="all")
-    halves = _models(
-        table.drop(columns=[c for c in table if str(c).lower() in _FOLD_COLUMNS]),
-        test.origin,
-        problem,
-    )
+    table = table[columns] if set(columns) <= set(table) else _without_extras(table, problem)
+    if (
+        len(models) == 1
+        and (answer := find_column(table.columns, problem.targets[0].name)) is not None
+        and not problem.columns
+    ):
+        table = table[[answer]]  # It was written as a submission.
+    halves = _models(table, test.origin, problem)
     if len(models) == len(halves) == 1:
         return {next(iter(models)): next(iter(halves.values()))}
     # "oof_lgbm" goes with "test_lgbm", where that leaves no doubt.
@@ -223,7 +253,8 @@ def _test_halves(
         if bare.count(name) == own.count(name) == 1
     }
     found = {key: halves.get(key, by_name.get(model_name(key))) for key in models}
-    if all(values is None for values in found.values()):
+    lost = [key for key, values in found.items() if values is None]
+    if len(lost) == len(found) or any(map(is_oof, lost)) > any(map(is_oof, found.keys() - lost)):
         raise KstackError(
             f"{test.origin} has the columns {some(halves)}, and its out-of-fold half "
             f"{some(models)}. Name them alike, or pick one with column=."

@@ -17,7 +17,7 @@ from kstack.problem.problem import Problem
 from kstack.problem.splitting import make_folds
 from kstack.problem.types import Array, Rows
 
-_ANOTHER_VERSION = "Was it made from another version of the training table?"
+_ANOTHER_VERSION = "Was it made from another version of the training table, or with another id?"
 
 
 def read_native(path: Path, header: dict[str, Any], joins: Joins, check: bool) -> Imported:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -61,12 +62,18 @@ def class_columns(columns: Sequence[Any], classes: Sequence[Any]) -> list[Any] |
     labels = [text_of(label) for label in classes]
     found = [find_column(columns, label) for label in labels]
     if None in found:
-        # The columns may share a prefix, as in class_0 and class_1.
+        # The columns may share a prefix or a suffix, as in class_0 or dog_prob.
         names = [str(column) for column in columns]
-        shared = os.path.commonprefix(names)  # noqa: RUF071
-        for end in range(len(shared), -1, -1):
-            rest = {name[end:]: column for name, column in zip(names, columns, strict=True)}
+        starts, ends = (_shared_start([name[::step] for name in names]) for step in (1, -1))
+        for start, end in product(range(starts + 1), range(ends + 1)):
+            rest = {
+                name[start : len(name) - end]: own for name, own in zip(names, columns, strict=True)
+            }
             found = [rest.get(str(find_column(rest, label))) for label in labels]
             if None not in found:
                 break
     return found if None not in found and len(set(found)) == len(columns) else None
+
+
+def _shared_start(names: Sequence[str]) -> int:
+    return sum(1 for _ in takewhile(lambda own: len(set(own)) == 1, zip(*names, strict=False)))

@@ -27,6 +27,12 @@ def read_scale(
     if problem.task == "regression":
         return _values(oof, test, origin, problem, given)
 
+    if (
+        given is None
+        and 0 <= np.nanmin(oof) <= 1 < np.nanmax(oof) - 1e-6 <= 100
+        and _near_base_rate(oof / 100, problem, 0.3)
+    ):
+        oof, test = oof / 100, None if test is None else test / 100  # Per cent.
     kinds: dict[str | None, Kind] = {"logit": "margin", **{kind: kind for kind in get_args(Kind)}}
     kind = kinds.get(given) or _kind_of(oof, problem)
     if (
@@ -94,14 +100,20 @@ def _as_shares(ranks: Array) -> Array:
 def _same_scale(kind: Kind, other: Kind, oof: Array, test: Array) -> bool:
     if kind == other or len(test) < 20:
         return True
+    if (
+        kind == "rank"
+        and np.abs(np.nanquantile(test, [0.25, 0.5, 0.75]) - [0.25, 0.5, 0.75]).max() > 0.1
+    ):
+        return False
     # The mean of five folds' labels or ranks, or of a regressor's scores, looks like a probability.
     return other == "probability" and (
         kind != "margin" or (np.nanmin(oof) > -1 and np.nanmax(oof) < 2)
     )
 
 
-def _near_base_rate(oof: Array, problem: Problem) -> bool:
-    return bool(abs(np.nanmean(oof) - problem.truth(thin(np.arange(problem.n_rows))).mean()) < 0.1)
+def _near_base_rate(oof: Array, problem: Problem, slack: float = 0.5) -> bool:
+    rate = problem.truth(thin(np.arange(problem.n_rows))).mean()
+    return bool(abs(np.nanmean(oof) - rate) < slack * min(rate, 1 - rate))
 
 
 def _values(
@@ -123,11 +135,18 @@ def _values(
             )
     if not logged:
         return oof, test, "value", 0.5, ()
+    centre, back = said.mean(), "log1p"
+    # Only a bias that stands out from the noise tells log from log1p, the likelier of the two.
+    bias = centre - np.log1p(truth).mean()
+    gap = np.mean(np.log(truth) - np.log1p(truth)) if truth.min() > 0 else 0
+    if bias < gap / 2 < -2 * np.std(said - np.log1p(truth)) / len(said) ** 0.5:
+        back = "log"
+    undo = np.exp if back == "log" else np.expm1
     if given is None:
-        notice(f"{origin} is on the log1p scale of the target, and is converted back.")
+        notice(f"{origin} is on the {back} scale of the target, and is converted back.")
     if test is not None:
         # A test half that was written as a submission has been converted back already.
-        centre, own = np.nanmean(said), thin(_known(test))
+        own = thin(_known(test))
         if abs(own.mean() - centre) <= abs(to_log(own).mean() - centre):
-            test = np.expm1(test.astype(float))
-    return np.expm1(oof.astype(float)), test, "value", 0.5, ("converted from log1p",)
+            test = undo(test.astype(float))
+    return undo(oof.astype(float)), test, "value", 0.5, (f"converted from {back}",)

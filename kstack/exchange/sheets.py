@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from kstack.problem.files import PARQUET, find_column, first_line, read_table
 from kstack.problem.types import Rows
 
 _NOT_PREDICTIONS = re.compile(
-    r"(.*[_ ])?id|.+(?-i:I[dD])|index|row|part|split_\d+|unnamed: \d+", re.I
+    r"(.*[_ ])?id|.*(?-i:[a-z]I[dD])|index|row|part|split_\d+|unnamed: \d+", re.I
 )
 _ROW_NUMBER = re.compile(r"index|row|unnamed: \d+", re.I)
 
@@ -91,6 +91,8 @@ def _load_table(path: Path, join: Join, id: Hashable | None) -> pd.DataFrame:
     if path.suffix.lower() in PARQUET:
         return read_table(path)
     first = first_line(path)
+    if len(first) == 1 and re.fullmatch(r"(\S+e[-+]\d\d ?){2,}", first[0]):
+        return pd.read_csv(path, sep=" ", header=None)  # As numpy.savetxt writes it.
     # pandas names an array's columns 0, 1, 2, and class columns may be numbers too. Any other
     # number on the first line is a prediction, and so is a row that the count needs.
     numbers = pd.to_numeric(pd.Series(first), errors="coerce")
@@ -123,8 +125,14 @@ def _is_data(cell: str, number: float, join: Join) -> bool:
 def _as_frame(source: Any, origin: str) -> pd.DataFrame:
     if isinstance(source, pd.Series | pd.DataFrame):
         table = pd.DataFrame(source)
-        named = table.index.name is not None and table.index.name not in table
-        return table.reset_index(drop=not named)
+        if not table.columns.is_unique:
+            repeated = table.columns[table.columns.duplicated()].unique()
+            raise KstackError(f"{origin} has several columns called {some(repeated)}. Rename them.")
+        # An index that says nothing but the order is dropped. Any other may hold the ids.
+        plain = table.index.name is None and table.index.equals(pd.RangeIndex(len(table)))
+        return table.reset_index(drop=plain or (table.index.name or "index") in table)
+    if isinstance(source, Mapping):
+        raise KstackError(f"{origin} is a dict. Pass a DataFrame with a column for each model.")
     values = np.asarray(source)
     if values.ndim not in (1, 2):
         raise KstackError(
@@ -162,6 +170,18 @@ def _id_column(table: pd.DataFrame, origin: str, join: Join, id: Hashable | None
             raise KstackError(f"{origin} has no column {id!r}. {suggest(id, table.columns)}")
         return found
     if join.ids.name is None:
+        for name, column in table.items():
+            is_id = _NOT_PREDICTIONS.fullmatch(str(name)) and not _ROW_NUMBER.fullmatch(str(name))
+            if (
+                is_id
+                and column.is_unique
+                and column.dtype.kind in "iu"
+                and not column.is_monotonic_increasing
+            ):
+                raise KstackError(
+                    f"{origin} has its {name!r} out of order, and the stack has no ids to join "
+                    "them with. Give the stack id=."
+                )
         return None
     if (found := find_column(table.columns, join.ids.name)) is not None:
         return found
@@ -174,6 +194,16 @@ def _id_column(table: pd.DataFrame, origin: str, join: Join, id: Hashable | None
                 0,
                 len(column) - 1,
             )
+            if (
+                known == 1
+                and numbering
+                and column.is_monotonic_increasing
+                and not np.array_equal(join.find(id_texts(column)), column)
+            ):
+                raise KstackError(
+                    f"The column {name!r} of {origin} may be ids or a saved row number, which here "
+                    f"give different orders. Pass id={name!r}, or save it without that column."
+                )
             if known == 1 or (
                 known > 0.5 and not numbering and not _ROW_NUMBER.fullmatch(str(name))
             ):

@@ -59,25 +59,31 @@ def flag_in_sample(level: Mapping[str, Predictions]) -> dict[str, Predictions]:
     error = {
         name: 1 - correlation(m.oof, m.problem)[0] ** 2 for name, m in level.items() if imported
     }
+    unlike = {name for name in imported if _wider_than_its_test_half(level[name])}
     for name in imported:
-        member, rest = level[name], [own for other, own in error.items() if other != name]
-        far_better = error[name] < (0.6 * np.median(rest) if rest else 0.15)
-        beyond_doubt = len(rest) > (member.test is not None) and error[name] < 0.25 * min(rest)
-        suspect = beyond_doubt or (far_better and _unlike_its_test_half(member))
-        if suspect and IN_SAMPLE not in member.caveats:
+        member = level[name]
+        rest = [own for other, own in error.items() if other != name and other not in unlike]
+        far_better = error[name] < (0.6 * np.median(rest) if rest else 0.2)
+        beyond_belief = bool(rest) and error[name] < (0.25 if member.test is None else 0.002) * min(
+            rest
+        )
+        if (beyond_belief or (far_better and name in unlike)) and IN_SAMPLE not in member.caveats:
             notice(
-                f"{name!r} looks in-sample: it is too good, or unlike its own test half. If it was "
-                "fitted on the rows that it predicts, it will ruin the blend, so remove it."
+                f"{name!r} looks in-sample: it is too good, or far surer than its test half. If it "
+                "was fitted on the rows that it predicts, it will ruin the blend, so remove it."
             )
             flagged[name] = replace(member, caveats=(IN_SAMPLE, *member.caveats))
     return flagged
 
 
-def _unlike_its_test_half(member: Predictions) -> bool:
-    from scipy.stats import ks_2samp
-
+def _wider_than_its_test_half(member: Predictions) -> bool:
+    """Whether it claims to know more about the training rows than it does about the test rows."""
     if member.test is None:
         return False
-    oof, test = (thin(values).ravel() for values in (member.oof[member.covered], member.test))
-    result = ks_2samp(oof, test, method="asymp")
-    return bool(result.statistic > 0.04 and result.pvalue < 0.05)
+    squares = []
+    for half in (member.oof[thin(np.flatnonzero(member.covered))], thin(member.test)):
+        values = half.reshape(len(half), -1).astype(float)
+        squares.append(((values - values.mean(axis=0)) ** 2).sum(axis=1))
+    oof, test = squares
+    noise = np.sqrt(oof.var() / len(oof) + test.var() / len(test))
+    return bool(oof.mean() - test.mean() > max(0.08 * oof.mean(), 3 * noise))

@@ -64,7 +64,8 @@ class Step(Base, TransformerMixin, BaseEstimator):
         self.func = func
     def transform(self, X):
         # A comment.
-        return helper(X), COLUMNS, TABLE, PATTERN, Mode.FAST, Settings(), np.log(X), X.eval("a > @CUT"), named
+        X.eval("a > @CUT"), named
+        return helper(X), COLUMNS, TABLE, PATTERN, Mode.FAST, Settings(), np.log(X)
 
 member = Step(make(16))
 """

@@ -203,6 +203,11 @@ def in_fold_order(oof, test):
         ),
         ("binary", lambda oof, test: (shuffled(oof, IDS + 1000), test), "none of the training ids"),
         ("binary", lambda oof, test: (shuffled(oof, IDS.clip(2)), test), "repeats 1 training id"),
+        ("binary", lambda oof, test: (oof / 3, 1 - test / 3), "for the other class"),
+        ("binary", lambda oof, test: (rankdata(oof) / N, test**4), "one scale"),
+        ("binary", lambda oof, test: (oof * (IDS % 5 > 0), test), "never filled in"),
+        ("regression", lambda oof, test: (oof, test * 5), "summed over the folds"),
+        ("binary", lambda oof, test: ({"p": oof}, test), "is a dict"),
         ("binary", lambda oof, test: (oof, None), "no test predictions"),
         ("binary", lambda oof, test: (oof, test.round()), "its test half labels"),
         ("binary", lambda oof, test: (logit(oof), test), "one scale"),
@@ -281,3 +286,49 @@ def test_real_arrays_that_cover_only_a_holdout():
     assert set(board["rows"]) == {7872}
     held = ~np.isnan(lgbm)
     assert stack["lgbm"].score == pytest.approx(root_mean_squared_error(y[held], lgbm[held]))
+
+
+@pytest.mark.parametrize("truth", [lambda y: y.round(2), np.log])
+def test_a_rounded_or_logged_truth_and_a_feature_are_not_taken_for_the_model(truth):
+    stack, y, (oof, test), _ = case("regression")
+    halves = pd.DataFrame({"y": truth(y), "x": 1, "oof": oof}), pd.DataFrame({"x": 1, "y": test})
+    assert_imported(
+        stack.add_predictions(halves[0], test=halves[1], name="m")["m"], (oof, test), "value"
+    )
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda p, ids: pd.Series(p, ids)[::-1],
+        lambda p, ids: p * 100,
+        lambda p, ids: pd.DataFrame({"prob_0": 1 - p, "prob_1": p, "pred": p.round()}),
+    ],
+)
+def test_ids_in_the_index_per_cent_and_hard_labels_alongside(form):
+    stack, _, (oof, test), _ = case()
+    stack.add_predictions(form(oof, IDS), test=form(test, TEST_IDS), name="m")
+    assert_imported(stack["m"], (oof, test))
+
+
+def test_class_columns_with_a_suffix_are_matched_by_label():
+    stack, _, halves, _ = case("multiclass", labels=["COVID", "flu", "well"])
+    oof, test = (pd.DataFrame(half, columns=["COVID_p", "flu_p", "well_p"]) for half in halves)
+    assert_imported(stack.add_predictions(oof, test=test.iloc[:, ::-1], name="m")["m"], halves)
+
+
+def test_a_saved_index_that_could_be_ids_is_not_guessed_at():
+    stack, _, (oof, test), _ = case(ids=(np.arange(N)[::-1], TEST_IDS))
+    pd.Series(oof).to_csv("oof.csv")
+    with pytest.raises(KstackError, match="may be ids or a saved row number"):
+        stack.add_predictions("oof.csv", test=test)
+
+
+def test_an_honest_member_that_is_far_ahead_is_not_flagged():
+    rng = np.random.RandomState(0)
+    y = rng.randn(2000)
+    stack = quiet_stack(np.zeros((1000, 1)), np.zeros((1000, 1)), target=y[:1000])
+    for name, noise in {"best": 0.2, "weak": 1.5, "weaker": 2}.items():
+        oof, test = np.split((y + noise * rng.randn(2000)) / (1 + noise**2), 2)
+        stack.add_predictions(oof, test=test, name=name)
+    assert stack["best"].caveats == ("folds unknown",)
