@@ -19,7 +19,6 @@ from autogluon.core.metrics import get_metric, make_scorer
 from autogluon.core.models.greedy_ensemble.ensemble_selection import EnsembleSelection
 from hillclimbers import climb_hill, partial
 from members import real, simulated
-from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
@@ -92,7 +91,7 @@ def compare_weights(case, given):
     line = f"{case:14}{len(given.y):>8,} x {len(given.train):<4}{own:8.3f} s"
     line += f"; selection {theirs / own:6.1f}x"
     if task != "multiclass":  # hillclimbers takes one column for each member.
-        seconds, climbed = timed(lambda: climb(score, given, max(30 * own, 5)))
+        seconds, climbed = timed(lambda: climb(score, given, max(40 * own, 5)))
         line += f"; hillclimbers {'>' * (climbed is None)}{seconds / own:.0f}x"
         blends += [] if climbed is None else [climbed]
     errors = (scorer.optimum - score(given.y_held, blend.astype(float)) for blend in blends)
@@ -100,8 +99,11 @@ def compare_weights(case, given):
 
 
 def compare_linear(task, given):
-    clipped = np.clip(given.train, 1e-6, 1 - 1e-6)
-    X = np.ascontiguousarray(logit(clipped).T if task == "binary" else np.hstack(np.log(clipped)))
+    def logits():
+        columns = np.clip(np.column_stack(given.train), 1e-6, 1 - 1e-6)
+        return np.log(columns / (1 - columns) if task == "binary" else columns)
+
+    preparing, X = timed(logits)
 
     def objective(coef, probabilities):
         return log_loss(given.y, probabilities, normalize=False) + np.sum(coef**2) / 2
@@ -117,12 +119,10 @@ def compare_linear(task, given):
             peer = LogisticRegression(solver=solver, tol=tolerance, max_iter=2000)
             seconds, _ = timed(lambda peer=peer: peer.fit(X, given.y))
             gap = objective(peer.coef_, peer.predict_proba(X).astype(float)) / reached - 1
-            if gap < 1e-5 or seconds > 10 * own:
+            if gap < 1e-5 or seconds > 8 * own:
                 break
-        print(
-            f"  {solver:16}{seconds:7.2f} s, {seconds / own:5.1f}x; objective {gap:+.1e} above",
-            flush=True,
-        )
+        ratios = f"{(preparing + seconds) / own:.1f}x with the logits, {seconds / own:.1f}x without"
+        print(f"  {solver:16}{seconds:7.2f} s, {ratios}; objective {gap:+.1e} above", flush=True)
 
 
 def blend(stack, pairs, top):

@@ -93,7 +93,9 @@ class Combiner(ABC):
             raise KstackError(f"{type(self).__name__} learns from the target, so fit needs y.")
         column, wide = pd.Series(np.asarray(y), name="y"), len(panel.shape) == 2
         classes = wide or (
-            column.nunique() == 2 and (metric is None or "binary" in metric.tasks[:1])
+            column[:100].nunique() <= 2
+            and column.nunique() == 2
+            and (metric is None or "binary" in metric.tasks[:1])
         )
         if metric is not None and metric.tasks[0] != "regression":
             classes = True

@@ -92,7 +92,7 @@ class Linear(Combiner):
 
         start = float(len(panel) * n_classes)
         self.penalty_ = _settle(better, start, 8, 1.25) if self.penalty is None else self.penalty
-        model.solve(self.penalty_, 1e-8 if panel.dtype is np.float32 else 1e-12)
+        model.solve(self.penalty_, 1e-7 if panel.dtype is np.float32 else 1e-12)
         self.coef_, self.intercept_ = model.coefficients[:, :-1], model.coefficients[:, -1]
         by_member = self.coef_.reshape(n_classes, len(panel), n_classes)
         self.weights_ = by_member.trace(axis1=0, axis2=2) / max(n_classes - 1, 1)
@@ -112,12 +112,15 @@ class Linear(Combiner):
             k for k, kind in enumerate(self.setting.kinds) if kind in ("margin", "label")
         ]
         for part, block in panel.blocks(dtype):
-            features: Array = np.ones((block[:, 0].size + 1, block.shape[1]), dtype)
+            features: Array = np.empty((block[:, 0].size + 1, block.shape[1]), dtype)
+            features[-1] = 1
             by_rows = block if block.ndim == 2 else block.transpose(0, 2, 1)
-            logits = features[:-1].reshape(by_rows.shape)
+            logits, kept = features[:-1].reshape(by_rows.shape), by_rows[as_they_are]
             np.clip(by_rows, _EDGE, 1 - _EDGE, out=logits)
-            np.log(logits / (1 - logits) if block.ndim == 2 else logits, out=logits)
-            logits[as_they_are] = by_rows[as_they_are]
+            if block.ndim == 2:
+                logits /= np.subtract(1, logits, out=block)
+            np.log(logits, out=logits)
+            logits[as_they_are] = kept
             yield part, features
 
 

@@ -11,7 +11,7 @@ from kstack.problem.kinds import to_log
 from kstack.problem.types import Array, Rows
 
 #: A block of about this many numbers stays in the processor's cache while it is worked on.
-_BLOCK = 400_000
+_BLOCK = 500_000
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Panel:
         arrays = [array[:, 0] if array.shape[1:] == (1,) else array for array in arrays]
         if len(shapes := {array.shape for array in arrays}) > 1:
             raise KstackError(f"The members' predictions differ in shape: {some(shapes)}.")
-        gaps = [k for k, a in enumerate(arrays) if a.dtype.kind == "f" and not np.isfinite(a.sum())]
+        gaps = [k for k, a in enumerate(arrays) if a.dtype.kind == "f" and not np.isfinite(a).all()]
         if gaps:
             raise KstackError(f"Members {some(gaps)} hold NaN or infinity. Leave those rows out.")
         return cls(arrays)
@@ -73,15 +73,25 @@ class Panel:
         """Some of the rows."""
         return Panel(self.arrays, rows if self.rows is None else self.rows[rows], self.log)
 
-    def blocks(self, dtype: Any = np.float64) -> Iterator[tuple[slice, Array]]:
-        """Each run of rows, with a members-by-rows array of it that is the caller's to change."""
+    def blocks(
+        self, dtype: Any = np.float64, less: Array | None = None
+    ) -> Iterator[tuple[slice, Array]]:
+        """Each run of rows, with a members-by-rows array of it that is the caller's to change.
+
+        ``less`` is subtracted from each member before it is rounded to ``dtype``.
+        """
         n_rows, *columns = self.shape
         step = max(2048, _BLOCK // (len(self) * int(np.prod(columns))))
         for start in range(0, n_rows, step):
             part = slice(start, min(start + step, n_rows))
             block = np.empty((len(self), part.stop - start, *columns), dtype)
             for number in range(len(self)):
-                block[number] = self.member(number, part)
+                if less is None:
+                    block[number] = self.member(number, part)
+                else:
+                    np.subtract(
+                        self.member(number, part), less[part], block[number], casting="same_kind"
+                    )
             yield part, block
 
     def weighted_sum(self, weights: Array) -> Array:

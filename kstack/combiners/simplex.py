@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
+from scipy.linalg import LinAlgError, cholesky, eigvalsh, solve_triangular
 from scipy.optimize import nnls
 
 from kstack.problem.types import Array, Rows
@@ -29,7 +29,10 @@ def minimise_quadratic(curvature: Array, slope: Array, negative: bool) -> Array:
         return np.linalg.solve(system, np.append(-slope, 1))[:size]
     # Completing the square leaves the point of a convex hull that is nearest to the origin,
     # which is a non-negative least-squares problem.
-    root = cholesky(curvature)
+    try:
+        root = cholesky(curvature)
+    except LinAlgError:  # Rounding has left it just short of positive definite.
+        root = cholesky(curvature - 2 * eigvalsh(curvature)[0] * np.eye(size) + np.diag(ridge))
     points = root + solve_triangular(root, slope, trans="T")[:, None]
     points /= np.linalg.norm(points, axis=0).min() or 1.0
     weights = nnls(

@@ -1,6 +1,5 @@
 """Blend weights for three smooth losses, which are metrics and also stand in for the others."""
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -18,20 +17,19 @@ def _shares(n_rows: int, weights: Array | None) -> Array:
     return np.full(n_rows, 1 / n_rows) if weights is None else weights / weights.sum()
 
 
-def _residuals(panel: Panel, y: Array) -> Iterator[tuple[slice, Array]]:
-    for part, block in panel.blocks():
-        block -= y[part] if block.ndim == 2 else np.eye(block.shape[2])[y[part]]
-        yield part, block
+def _aim(panel: Panel, y: Array) -> Array:
+    """The target in the members' own precision, so that subtracting it converts nothing."""
+    return y.astype(np.result_type(np.float32, *{array.dtype for array in panel.arrays}))
 
 
 def least_squares(panel: Panel, y: Array, weights: Array | None, negative: bool) -> Array:
     """The weights with the least squared error. Only the residuals' Gram matrix is needed."""
     gram = np.zeros((len(panel), len(panel)))
-    for part, block in _residuals(panel, y):
+    # Negative weights can lean on tiny differences between members, which float32 would blur.
+    for part, block in panel.blocks(np.float64 if negative else panel.dtype, less=_aim(panel, y)):
         if weights is not None:
-            block *= np.sqrt(weights[part]).reshape(-1, *[1] * (block.ndim - 2))
-        flat = block.reshape(len(block), -1)
-        gram += flat @ flat.T
+            block *= np.sqrt(weights[part])
+        gram += block @ block.T
     return minimise_quadratic(gram, np.zeros(len(panel)), negative)
 
 
@@ -68,8 +66,9 @@ def least_log_loss(
 def least_absolute(panel: Panel, y: Array, weights: Array | None, negative: bool) -> Array:
     """The weights with the least absolute error, by rounding its corner less and less."""
     errors = np.empty((len(panel), len(y)), panel.dtype)
+    aim = _aim(panel, y)
     for number in range(len(panel)):
-        np.subtract(panel.member(number), y, out=errors[number], casting="same_kind")
+        np.subtract(panel.member(number), aim, out=errors[number], casting="same_kind")
     found = np.full(len(panel), 1 / len(panel))
     typical = float(np.median(np.abs(errors[:, :: max(1, len(y) // 2000)]))) or 1.0
     # With many rows, the mean error is smooth long before each row's is.

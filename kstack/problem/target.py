@@ -57,6 +57,8 @@ def make_target(column: pd.Series, task: str | None, allowed: tuple[Task, ...] |
     name = str(column.name)
     where = f"The target {name!r}"
     _refuse_gaps(column, where)
+    if task is None and allowed and allowed[0] == "regression" and column.iloc[:100].nunique() > 1:
+        return Target(name, "regression", _values(column, where), None)  # No need to count values.
     column = _plain(column)
     n_distinct = column.nunique()
     if n_distinct < 2:
@@ -91,7 +93,8 @@ def make_target(column: pd.Series, task: str | None, allowed: tuple[Task, ...] |
 
 
 def _refuse_gaps(column: pd.Series, where: str) -> None:
-    gaps = column.index[column.isna() | column.isin([np.inf, -np.inf])]
+    floats = column.dtype == np.float64 or column.dtype == np.float32
+    gaps = column.index[~np.isfinite(column) if floats else column.isna()]
     if len(gaps):
         raise KstackError(
             f"{where} is missing or infinite in {count(len(gaps), 'row')} "
@@ -109,9 +112,9 @@ def _plain(column: pd.Series) -> pd.Series:
 
 def _values(column: pd.Series, where: str) -> Array:
     values = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, copy=True)
-    if np.isnan(values).any():
+    if (bad := ~np.isfinite(values)).any():
         raise KstackError(
-            f"{where} holds text ({some(column[np.isnan(values)].unique(), 3)}), but regression "
+            f"{where} holds text ({some(column[bad].unique(), 3)}), but regression "
             "needs numbers. Map it to numbers, or choose a classification metric."
         )
     return values
