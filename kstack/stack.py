@@ -24,9 +24,8 @@ from kstack.exchange.sample import Sample
 from kstack.exchange.submission import make_form, refuse_overwriting, write_submission
 from kstack.messages import KstackError, count, some
 from kstack.problem.folds import Folds
-from kstack.problem.imported import Missing
+from kstack.problem.imported import Missing, flag_in_sample
 from kstack.problem.intake import check_seed, make_problem
-from kstack.problem.likeness import flag_in_sample
 from kstack.problem.metrics import Metric
 from kstack.problem.predictions import Predictions, best_of
 from kstack.problem.problem import Problem
@@ -148,7 +147,7 @@ class Stack:
 
     @property
     def task(self) -> Task:
-        """ "binary", "multiclass" or "regression"."""
+        """Which of binary, multiclass and regression the target poses."""
         return self.problem.task
 
     @property

@@ -14,9 +14,10 @@ from kstack.messages import KstackError, notice, suggest
 from kstack.models import planning
 from kstack.models.model import Model
 from kstack.problem.folds import Folds
+from kstack.problem.imported import flag_in_sample
 from kstack.problem.inputs import Inputs
 from kstack.problem.job import Job
-from kstack.problem.likeness import find_copy, flag_in_sample
+from kstack.problem.likeness import find_copy
 from kstack.problem.predictions import Predictions, common_rows
 from kstack.problem.problem import Problem
 from kstack.problem.splitting import folds_above, holdout_folds, make_folds

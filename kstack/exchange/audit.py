@@ -10,7 +10,7 @@ from kstack.exchange.scales import refuse_infinities
 from kstack.messages import KstackError, count, some
 from kstack.problem.imported import Imported
 from kstack.problem.kinds import gaps_in
-from kstack.problem.likeness import correlation, thin
+from kstack.problem.likeness import correlation, some_covered, thin
 from kstack.problem.problem import Problem
 
 #: A correlation must be this many standard errors from zero to count as more than chance.
@@ -106,7 +106,7 @@ def _check_probabilities(member: Imported, problem: Problem) -> None:
 
 
 def _check_column_order(member: Imported, problem: Problem) -> None:
-    rows = thin(np.flatnonzero(~gaps_in(member.oof)))
+    rows = some_covered(member.oof)
     said, truth = (
         (v - v.mean(axis=0)) / (v.std(axis=0) + 1e-12)
         for v in (member.oof[rows].astype(float), problem.truth(rows))
@@ -137,7 +137,7 @@ def _check_scale(member: Imported, problem: Problem) -> None:
 
 def _check_zeros(member: Imported, problem: Problem) -> None:
     """Look for the rows of an ``np.zeros`` array that a fold never filled."""
-    rows = thin(np.flatnonzero(~gaps_in(member.oof)))
+    rows = some_covered(member.oof)
     zero = ~member.oof[rows].reshape(len(rows), -1).any(axis=1)
     if member.kind == "label" or zero.mean() < 0.04 or zero.all():
         return

@@ -96,7 +96,7 @@ def _as_target(column: pd.Series, target: Target) -> Array | None:
     """A column in the form of `Target.y`, with NaN for its gaps, if it could be the target."""
     if target.task == "regression":
         return _numbers(column)
-    if column.nunique() > len(target.labels):
+    if any(part.nunique() > len(target.labels) for part in (column.iloc[:1000], column)):
         return None
     codes = recode(column, pd.Index([text_of(label) for label in target.labels]))
     if (codes[column.notna()] >= 0).all():

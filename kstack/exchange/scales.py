@@ -6,7 +6,7 @@ import numpy as np
 
 from kstack.messages import KstackError, notice, suggest
 from kstack.problem.kinds import gaps_in, to_log
-from kstack.problem.likeness import thin
+from kstack.problem.likeness import some_covered, thin
 from kstack.problem.problem import Problem
 from kstack.problem.types import Array, Kind
 
@@ -119,7 +119,7 @@ def _near_base_rate(oof: Array, problem: Problem, slack: float = 0.5) -> bool:
 def _values(
     oof: Array, test: Array | None, origin: str, problem: Problem, given: str | None
 ) -> tuple[Array, Array | None, Kind, float, tuple[str, ...]]:
-    rows = thin(np.flatnonzero(~gaps_in(oof)))
+    rows = some_covered(oof)
     said, truth = oof[rows], problem.truth(rows)
     logged = given == "log"
     if given is None and truth.min() >= 0:

@@ -100,7 +100,7 @@ def last_step(estimator: Any) -> Any:
 
 
 def role_of(estimator: Any) -> str | None:
-    """ "classifier" or "regressor", where the estimator says which it is."""
+    """Whether it is a "classifier" or a "regressor", where the estimator says."""
     tags = _tags(estimator)
     role: str | None = (tags and tags.estimator_type) or getattr(estimator, "_estimator_type", None)
     return role

@@ -1,11 +1,12 @@
 """A member whose predictions were made elsewhere."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from kstack.messages import KstackError, count, some
+from kstack.messages import KstackError, count, notice, some
 from kstack.problem.folds import Folds, PackedFolds
 from kstack.problem.kinds import gaps_in
 from kstack.problem.predictions import Predictions
@@ -93,3 +94,26 @@ class Imported:
                 )
             ),
         )
+
+
+def flag_in_sample(level: Mapping[str, Predictions]) -> dict[str, Predictions]:
+    """Mark the imported members that seem to have been fitted on the rows that they predict.
+
+    They are far better than the rest, and distributed unlike their own test half.
+    """
+    flagged = dict(level)
+    imported = [member for member in level.values() if member.source == "imported"]
+    trusted = [m for m in level.values() if m.source != "imported" or not m.wider_than_test]
+    for member in imported:
+        rest = [other.unexplained for other in trusted if other is not member]
+        far_better = member.unexplained < (0.6 * np.median(rest) if rest else 0.2)
+        believable = (0.25 if member.test is None else 0.002) * min(rest, default=0)
+        suspect = member.unexplained < believable or (far_better and member.wider_than_test)
+        if suspect and IN_SAMPLE not in member.caveats:
+            notice(
+                f"{member.name!r} looks in-sample: it is too good, or far surer than its test "
+                "half. If it was fitted on the rows that it predicts, it will ruin the blend, so "
+                "remove it."
+            )
+            flagged[member.name] = replace(member, caveats=(IN_SAMPLE, *member.caveats))
+    return flagged

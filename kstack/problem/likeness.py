@@ -1,16 +1,12 @@
 """Comparing members with the target and with each other, whatever their kind or the metric."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from kstack.messages import notice
-from kstack.problem.imported import IN_SAMPLE
 from kstack.problem.kinds import gaps_in
-from kstack.problem.predictions import Predictions
 from kstack.problem.problem import Problem
-from kstack.problem.types import Array
+from kstack.problem.types import Array, Rows
 
 #: These comparisons are coarse, so this many rows, evenly spread, tell as much as all of them.
 _ENOUGH = 50_000
@@ -21,9 +17,14 @@ def thin(values: Array, most: int = _ENOUGH) -> Array:
     return values[:: max(1, -(-len(values) // most))]
 
 
+def some_covered(oof: Array) -> Rows:
+    """Enough of the rows that have a prediction."""
+    return thin(np.flatnonzero(~gaps_in(oof)))
+
+
 def correlation(oof: Array, problem: Problem) -> tuple[float, int]:
     """How closely predictions follow the target, over all their columns, and on how many rows."""
-    rows = thin(np.flatnonzero(~gaps_in(oof)))
+    rows = some_covered(oof)
     said, truth = oof[rows].astype(float), problem.truth(rows)
     if said.ndim == 2:
         # Each column on its own scale, since several targets need not share one.
@@ -49,39 +50,10 @@ def find_copy(
     return None
 
 
-def flag_in_sample(level: Mapping[str, Predictions]) -> dict[str, Predictions]:
-    """Mark the imported members that seem to have been fitted on the rows that they predict.
-
-    They are far better than the rest, and distributed unlike their own test half.
-    """
-    flagged = dict(level)
-    imported = [name for name, member in level.items() if member.source == "imported"]
-    error = {
-        name: 1 - correlation(m.oof, m.problem)[0] ** 2 for name, m in level.items() if imported
-    }
-    unlike = {name for name in imported if _wider_than_its_test_half(level[name])}
-    for name in imported:
-        member = level[name]
-        rest = [own for other, own in error.items() if other != name and other not in unlike]
-        far_better = error[name] < (0.6 * np.median(rest) if rest else 0.2)
-        beyond_belief = bool(rest) and error[name] < (0.25 if member.test is None else 0.002) * min(
-            rest
-        )
-        if (beyond_belief or (far_better and name in unlike)) and IN_SAMPLE not in member.caveats:
-            notice(
-                f"{name!r} looks in-sample: it is too good, or far surer than its test half. If it "
-                "was fitted on the rows that it predicts, it will ruin the blend, so remove it."
-            )
-            flagged[name] = replace(member, caveats=(IN_SAMPLE, *member.caveats))
-    return flagged
-
-
-def _wider_than_its_test_half(member: Predictions) -> bool:
-    """Whether it claims to know more about the training rows than it does about the test rows."""
-    if member.test is None:
-        return False
+def wider_than_test(oof: Array, test: Array) -> bool:
+    """Whether a member claims to know more about the training rows than about the test rows."""
     squares = []
-    for half in (member.oof[thin(np.flatnonzero(member.covered))], thin(member.test)):
+    for half in (oof[some_covered(oof)], thin(test)):
         values = half.reshape(len(half), -1).astype(float)
         squares.append(((values - values.mean(axis=0)) ** 2).sum(axis=1))
     oof, test = squares

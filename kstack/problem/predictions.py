@@ -11,6 +11,7 @@ import pandas as pd
 from kstack.problem.decisions import Decision, decide, default_decision, fit_decision, is_fitted_for
 from kstack.problem.folds import Folds
 from kstack.problem.kinds import TAKES, gaps_in
+from kstack.problem.likeness import correlation, wider_than_test
 from kstack.problem.problem import Problem, side_by_side
 from kstack.problem.splitting import folds_within
 from kstack.problem.types import Array, Kind, Rows
@@ -106,6 +107,16 @@ class Predictions:
         """The standard deviation of the fold scores."""
         scores = self.fold_scores[~np.isnan(self.fold_scores)]
         return float(scores.std()) if len(scores) > 1 else np.nan
+
+    @cached_property
+    def unexplained(self) -> float:
+        """The share of the target's variance that the predictions miss, whatever their kind."""
+        return 1 - correlation(self.oof, self.problem)[0] ** 2
+
+    @cached_property
+    def wider_than_test(self) -> bool:
+        """Whether the out-of-fold half is clearly more spread out than the test half."""
+        return self.test is not None and wider_than_test(self.oof, self.test)
 
     def score_on(self, rows: Rows) -> float:
         """The metric on some of the covered rows."""
