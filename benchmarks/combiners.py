@@ -63,7 +63,7 @@ def select(task, scorer, given):
 
 
 def climb(score, given, limit):
-    """hillclimbers' held-out predictions, or None if it is still going after ``limit`` seconds."""
+    """hillclimbers' held-out and training blends; None if it takes over ``limit`` seconds."""
     deadline = time.perf_counter() + limit
 
     def metric(y, predicted):
@@ -74,7 +74,16 @@ def climb(score, given, limit):
     oof, held = (pd.DataFrame(np.transpose(m)).add_prefix("m") for m in (given.train, given.held))
     with contextlib.suppress(TimeoutError), contextlib.redirect_stdout(io.StringIO()):
         train = pd.DataFrame({"y": given.y})
-        return climb_hill(train, oof, held, "y", "maximize", partial(metric), plot_hill=False)
+        return climb_hill(
+            train,
+            oof,
+            held,
+            "y",
+            "maximize",
+            partial(metric),
+            plot_hill=False,
+            return_oof_preds=True,
+        )
     return None
 
 
@@ -82,25 +91,36 @@ def compare_weights(case, given):
     metric, task, scorer = CASES[case]
 
     def score(y, predicted):
-        # The same threshold and cut points for all, so that only the weights differ.
         return scorer(y, (predicted > 0.5).astype(int) if metric == "f1" else predicted)
 
     own, found = timed(lambda: BestWeights(metric).fit(given.train, given.y), 3)
     theirs, selection = timed(lambda: select(task, scorer, given))
-    blends = [found.predict(given.held), selection.predict_proba(given.held)]
+    blends = [
+        [predict(half) for half in (given.held, given.train)]
+        for predict in (found.predict, selection.predict_proba)
+    ]
     line = f"{case:14}{len(given.y):>8,} x {len(given.train):<4}{own:8.3f} s"
     line += f"; selection {theirs / own:6.1f}x"
     if task != "multiclass":  # hillclimbers takes one column for each member.
         seconds, climbed = timed(lambda: climb(score, given, max(40 * own, 5)))
         line += f"; hillclimbers {'>' * (climbed is None)}{seconds / own:.0f}x"
         blends += [] if climbed is None else [climbed]
-    errors = (scorer.optimum - score(given.y_held, blend.astype(float)) for blend in blends)
+
+    def error(held, train):
+        if metric in ("f1", "qwk"):  # Every blend gets a decision fitted to its training rows.
+            stack = empty_stack(given.y, len(held), metric)
+            stack.add_predictions(train, test=held, name="blend", check=False)
+            held = np.searchsorted(np.ravel(stack["blend"].decision), held)
+        return scorer.optimum - score(given.y_held, held.astype(float))
+
+    errors = [error(*blend) for blend in blends]
     print(f"{line}; held-out errors {', '.join(f'{error:.6g}' for error in errors)}", flush=True)
 
 
 def compare_linear(task, given):
     def logits():
-        columns = np.clip(np.column_stack(given.train), 1e-6, 1 - 1e-6)
+        columns = np.array(given.train).T if task == "binary" else np.hstack(given.train)
+        columns = np.clip(columns, 1e-6, 1 - 1e-6)
         return np.log(columns / (1 - columns) if task == "binary" else columns)
 
     preparing, X = timed(logits)
