@@ -147,8 +147,9 @@ class _Reader:
             self.read((column.cat.ordered, column.cat.categories, column.cat.codes.to_numpy()))
         elif column.dtype.kind in "mM":
             # Whole seconds and the rest, which do not depend on the unit that they are held in.
-            self.write(column.dtype.kind, str(getattr(column.dtype, "tz", None)))
-            times = np.asarray(column.values)
+            zone = getattr(column.dtype, "tz", None)
+            self.write(column.dtype.kind, str(zone))
+            times = (column if zone is None else column.dt.tz_convert(None)).to_numpy()
             seconds = times.astype(f"{times.dtype.kind}8[s]")
             self.read((seconds, (times - seconds).astype("m8[ns]")))
         elif isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":

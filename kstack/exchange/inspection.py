@@ -48,7 +48,8 @@ def inspect_files(paths: Sequence[Path]) -> tuple[pd.DataFrame, Found]:
                 "folds": folds,
             }
         )
-    return pd.DataFrame(rows, dtype=object).fillna(""), found
+    table = pd.DataFrame(rows, dtype=object)
+    return table.astype(str).mask(table.isna(), ""), found
 
 
 def shared_folds(found: Found) -> Path | None:

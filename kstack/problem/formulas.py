@@ -52,7 +52,7 @@ def auc(positive: Array, score: Array, weights: Array | None) -> float:
         # Sorting values is several times faster than sorting their positions.
         high, low = np.sort(score.compress(positive)), np.sort(score.compress(~positive))
         below = low.searchsorted(high)
-        tied = np.append(low, np.nan).take(below) == high
+        tied = np.concatenate([low, np.full(1, np.nan, np.float32)]).take(below) == high
         beaten = 2 * below.sum() + (low.searchsorted(high[tied], "right") - below[tied]).sum()
         return float(beaten / np.float64(2 * len(high) * len(low)))
     true, false = _positives_above(positive, score, weights)
