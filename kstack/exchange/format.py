@@ -72,7 +72,7 @@ def write_file(file: PredictionFile, path: Path) -> None:
         )
 
 
-def read_header(path: Path) -> dict[str, Any] | None:
+def read_metadata(path: Path) -> dict[str, Any] | None:
     """What a kstack file says of itself; None for any other Parquet file."""
     with _reading(path):
         text = (pq.read_schema(path).metadata or {}).get(_KEY)

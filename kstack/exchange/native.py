@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kstack.exchange.format import PredictionFile, read_file, read_header
+from kstack.exchange.format import PredictionFile, read_file, read_metadata
 from kstack.exchange.joining import Joins
 from kstack.messages import KstackError, count, some
 from kstack.problem.files import PARQUET
@@ -66,7 +66,7 @@ def folds_from(cv: Any, problem: Problem, seed: int) -> Folds:
     path, joins = Path(cv).expanduser(), Joins(problem)
     if not path.is_file():
         raise KstackError(f"cv= names {cv}, which is not a file. Name one prediction file.")
-    header = read_header(path) if path.suffix.lower() in PARQUET else None
+    header = read_metadata(path) if path.suffix.lower() in PARQUET else None
     file = None if header is None else read_file(path, header)
     if file is None or not file.roles:
         raise KstackError(

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kstack.exchange.format import read_header
+from kstack.exchange.format import read_metadata
 from kstack.messages import KstackError, some
 from kstack.problem.files import PARQUET
 
@@ -83,7 +83,7 @@ def find_sources(given: Any) -> Found:
     found, others, listing = Found(), [], cache(_listing)
     for path, swept_up in files.items():
         try:
-            header = read_header(path) if path.suffix.lower() in PARQUET else None
+            header = read_metadata(path) if path.suffix.lower() in PARQUET else None
         except KstackError as error:
             found.errors.append(str(error))
             continue

@@ -84,14 +84,14 @@ def describe(value: Any) -> Any:
     )
 
 
-def library_of(value: Any) -> str:
+def package_of(value: Any) -> str:
     """The top-level package that defines a value's class."""
     return type(value).__module__.partition(".")[0]
 
 
 def is_pipeline(estimator: Any) -> bool:
     """Whether this is a pipeline that does no more than chain its steps."""
-    return isinstance(estimator, Pipeline) and library_of(estimator) in ("sklearn", "imblearn")
+    return isinstance(estimator, Pipeline) and package_of(estimator) in ("sklearn", "imblearn")
 
 
 def last_step(estimator: Any) -> Any:
