@@ -1,7 +1,7 @@
 """`Stack`: the levels, and the verbs that act on them."""
 
 import os
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
@@ -23,18 +23,14 @@ from kstack.exchange.native import folds_from, names_a_file
 from kstack.exchange.sample import Sample
 from kstack.exchange.submission import make_form, refuse_overwriting, write_submission
 from kstack.messages import KstackError, count, some
-from kstack.problem.folds import Folds
 from kstack.problem.imported import Missing, flag_in_sample
 from kstack.problem.intake import check_seed, make_problem
 from kstack.problem.metrics import Metric
-from kstack.problem.predictions import Predictions, best_of
-from kstack.problem.problem import Problem
-from kstack.problem.types import FilePath, Table, Task
-from kstack.report.correlations import correlations
-from kstack.report.leaderboard import leaderboard
+from kstack.problem.types import FilePath, Task
+from kstack.results import Results
 
 
-class Stack:
+class Stack(Results):
     """Levels of models, each fitted on the out-of-fold predictions of the one below.
 
     Parameters
@@ -115,7 +111,7 @@ class Stack:
         self._files = [
             Path(one).absolute() for one in (train, test) if isinstance(one, str | os.PathLike)
         ]
-        self._results: dict[str, Predictions] = {}
+        self._results = {}
         self._progress.say(f"{problem}; {count(len(self._plan.cv), 'fold')}.")
 
     @classmethod
@@ -135,25 +131,6 @@ class Stack:
         make_form(stack.problem, download.sample)
         stack._sample, stack._files = download.sample, [file.absolute() for file in download.files]
         return stack
-
-    def __repr__(self) -> str:
-        levels = (f"\n  level {n}: {some(level.members, 10)}" for n, level in self._plan.layout)
-        return f"Stack: {self.problem}; {self._plan.mode}{''.join(levels)}"
-
-    @property
-    def problem(self) -> Problem:
-        """The checked tables, targets and metric, for kstack's own fronts."""
-        return self._plan.problem
-
-    @property
-    def task(self) -> Task:
-        """Which of binary, multiclass and regression the target poses."""
-        return self.problem.task
-
-    @property
-    def folds(self) -> Folds:
-        """The splits of level 1, as ``(train_rows, valid_rows)``. Valid as any ``cv=``."""
-        return self._plan.first_folds
 
     def add_level(
         self,
@@ -287,45 +264,6 @@ class Stack:
                 self._plan, self._results = progress
         return self
 
-    def __getitem__(self, name: str) -> Predictions:
-        """A member's predictions and scores."""
-        self._plan.layout.number_of(name)
-        if name not in self._results:
-            raise KstackError(
-                f"{name!r} has no results for the stack as it is now. Call run(); it fits only "
-                "what the cache lacks."
-            )
-        return self._results[name]
-
-    def __iter__(self) -> Iterator[str]:
-        """The members' names, from level 1 up."""
-        return iter(self._plan.layout.numbers)
-
-    @property
-    def final(self) -> Predictions:
-        """The best member of the top level, compared on the same rows."""
-        layout = self._plan.layout
-        return best_of([self[name] for name in layout[len(layout) or 1].members])
-
-    def leaderboard(self) -> pd.DataFrame:
-        """Each member's level, score, spread over folds, rows, source, seconds and note."""
-        return leaderboard(self._all(self._plan.layout.numbers), self._plan.layout.numbers)
-
-    def correlations(self, level: int | None = None) -> pd.DataFrame:
-        """How alike the errors of each pair of members are, on one level or on all."""
-        layout = self._plan.layout
-        names = layout.numbers if level is None else layout[level].members
-        return correlations(list(self._all(names).values()))
-
-    def features(self, level: int) -> tuple[Table, Table | None]:
-        """The training and test tables that a level sees, or that a new top level would."""
-        plan = self._plan
-        if level == len(plan.layout) + 1:
-            plan = replace(plan, layout=plan.layout.with_level(level, Level({})))
-        below = {name: self[name] for name in plan.layout.seen_by(level)}
-        X, X_test = plan.inputs(level, below).tables(None)
-        return X.copy(), None if X_test is None else X_test.copy()
-
     def export(self, folder: FilePath, *, models: Collection[str] | None = None) -> list[Path]:
         """Write a prediction file for each of ``models``, and return the paths.
 
@@ -361,11 +299,6 @@ class Stack:
         frame = write_submission(member, path, form, decision)
         self._progress.say(f"Wrote {path}: {count(len(frame), 'row')} from {member.name!r}.")
         return frame
-
-    def _all(self, names: Collection[str]) -> dict[str, Predictions]:
-        if not names:
-            raise KstackError("The stack has no members. Call add_level(), and then run().")
-        return {name: self[name] for name in names}
 
     def _change(self, layout: Layout, level: int, names: Collection[str]) -> None:
         """Take a new layout, and forget the results that the change at ``level`` outdates."""

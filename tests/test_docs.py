@@ -70,11 +70,12 @@ LAYERS = [
     {"problem"},
     {"models", "combiners"},
     {"engine"},
-    {"exchange", "report"},
+    {"exchange", "report", "tuning"},
+    {"results"},
     {"stack"},
-    {"cli", "presets", "__init__", "__main__"},
+    {"cli", "presets", "estimators", "__init__", "__main__"},
 ]
-HOMES = {"diskcache": "engine", "joblib": "engine"}
+HOMES = {"diskcache": "engine", "joblib": "engine", "optuna": "tuning", "matplotlib": "report"}
 
 
 def test_imports_point_down():

@@ -1,0 +1,86 @@
+"""The half of `Stack` that only reads: what a run has left, as tables and pictures."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import pandas as pd
+
+from kstack.engine.layout import Level
+from kstack.engine.run import Plan
+from kstack.messages import KstackError, some
+from kstack.problem.folds import Folds
+from kstack.problem.predictions import Predictions, best_of
+from kstack.problem.problem import Problem
+from kstack.problem.types import Table, Task
+from kstack.report.correlations import correlations
+from kstack.report.leaderboard import leaderboard
+
+
+class Results:
+    """A plan, and the predictions of those of its members that are up to date."""
+
+    _plan: Plan
+    _results: dict[str, Predictions]
+
+    def __repr__(self) -> str:
+        levels = (f"\n  level {n}: {some(level.members, 10)}" for n, level in self._plan.layout)
+        return f"Stack: {self.problem}; {self._plan.mode}{''.join(levels)}"
+
+    @property
+    def problem(self) -> Problem:
+        """The checked tables, targets and metric, for kstack's own fronts."""
+        return self._plan.problem
+
+    @property
+    def task(self) -> Task:
+        """Which of binary, multiclass and regression the target poses."""
+        return self.problem.task
+
+    @property
+    def folds(self) -> Folds:
+        """The splits of level 1, as ``(train_rows, valid_rows)``. Valid as any ``cv=``."""
+        return self._plan.first_folds
+
+    def __getitem__(self, name: str) -> Predictions:
+        """A member's predictions and scores."""
+        self._plan.layout.number_of(name)
+        if name not in self._results:
+            raise KstackError(
+                f"{name!r} has no results for the stack as it is now. Call run(); it fits only "
+                "what the cache lacks."
+            )
+        return self._results[name]
+
+    def __iter__(self) -> Iterator[str]:
+        """The members' names, from level 1 up."""
+        return iter(self._plan.layout.numbers)
+
+    @property
+    def final(self) -> Predictions:
+        """The best member of the top level, compared on the same rows."""
+        layout = self._plan.layout
+        return best_of([self[name] for name in layout[len(layout) or 1].members])
+
+    def leaderboard(self) -> pd.DataFrame:
+        """Each member's level, score, spread over folds, rows, source, seconds and note."""
+        return leaderboard(self._all(self._plan.layout.numbers), self._plan.layout.numbers)
+
+    def correlations(self, level: int | None = None) -> pd.DataFrame:
+        """How alike the errors of each pair of members are, on one level or on all."""
+        layout = self._plan.layout
+        names = layout.numbers if level is None else layout[level].members
+        return correlations(list(self._all(names).values()))
+
+    def features(self, level: int) -> tuple[Table, Table | None]:
+        """The training and test tables that a level sees, or that a new top level would."""
+        plan = self._plan
+        if level == len(plan.layout) + 1:
+            plan = replace(plan, layout=plan.layout.with_level(level, Level({})))
+        below = {name: self[name] for name in plan.layout.seen_by(level)}
+        X, X_test = plan.inputs(level, below).tables(None)
+        return X.copy(), None if X_test is None else X_test.copy()
+
+    def _all(self, names: Collection[str]) -> dict[str, Predictions]:
+        if not names:
+            raise KstackError("The stack has no members. Call add_level(), and then run().")
+        return {name: self[name] for name in names}
