@@ -3,18 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from kstack.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from kstack.combiners.average import Average
     from kstack.combiners.linear import Linear
     from kstack.combiners.vote import Vote
     from kstack.combiners.weights import BestWeights
+    from kstack.estimators import StackingClassifier, StackingRegressor
     from kstack.messages import KstackError
     from kstack.models.model import Model
     from kstack.problem.metrics import Metric
     from kstack.problem.predictions import Predictions
-    from kstack.stack import Stack
+    from kstack.stack import Stack, load
 
-__version__ = "0.1.0"
 __all__ = [
     "Average",
     "BestWeights",
@@ -24,7 +26,10 @@ __all__ = [
     "Model",
     "Predictions",
     "Stack",
+    "StackingClassifier",
+    "StackingRegressor",
     "Vote",
+    "load",
 ]
 
 # Imported on first use, so that `kstack --help` does not wait for pandas and scikit-learn.
@@ -37,7 +42,10 @@ _HOMES = {
     "Model": "models.model",
     "Predictions": "problem.predictions",
     "Stack": "stack",
+    "StackingClassifier": "estimators",
+    "StackingRegressor": "estimators",
     "Vote": "combiners.vote",
+    "load": "stack",
 }
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kstack import __version__
 from kstack.messages import KstackError, count, notice
+from kstack.version import __version__
 
 if TYPE_CHECKING:
     from kstack import Stack

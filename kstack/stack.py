@@ -1,33 +1,41 @@
 """`Stack`: the levels, and the verbs that act on them."""
 
 import os
-from collections.abc import Collection, Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+import numpy as np
 import pandas as pd
 
-from kstack.engine.cache import Cache
+from kstack.engine.apply import apply, fill_tests, in_use, require_models, warn_of_limits
+from kstack.engine.deadline import deadline_after
+from kstack.engine.devices import count_cores
 from kstack.engine.layout import Layout, Level, as_member, as_members
-from kstack.engine.level import Session
-from kstack.engine.pool import count_cores
 from kstack.engine.progress import Progress
 from kstack.engine.run import Plan
+from kstack.engine.session import Resources, cache_folders
 from kstack.exchange.export import export
 from kstack.exchange.folder import Download, read_folder
 from kstack.exchange.importing import Request, import_members
 from kstack.exchange.native import folds_from, names_a_file
 from kstack.exchange.sample import Sample
+from kstack.exchange.saved import Saved, read, save
 from kstack.exchange.submission import make_form, refuse_overwriting, write_submission
 from kstack.messages import KstackError, count, some
 from kstack.problem.imported import Missing, flag_in_sample
 from kstack.problem.intake import check_seed, make_problem
+from kstack.problem.job import Fit
 from kstack.problem.metrics import Metric
-from kstack.problem.types import FilePath, Task
+from kstack.problem.predictions import Predictions
+from kstack.problem.problem import side_by_side
+from kstack.problem.types import Array, FilePath, Task
 from kstack.results import Results
+
+if TYPE_CHECKING:
+    from kstack.tuning.storage import Study
 
 
 class Stack(Results):
@@ -102,17 +110,13 @@ class Stack(Results):
             fold_column=cv if isinstance(cv, str) and not names_a_file(cv) else None,
         )
         self._plan = Plan(problem, Layout(), folds_from(cv, problem, seed), seed)
-        folders = [cache] if isinstance(cache, str | os.PathLike) else cache or []
-        self._caches = [Path(folder).expanduser().absolute() for folder in folders]
+        self._resources = Resources(cache_folders(cache), count_cores(n_jobs), Progress(verbose))
         self._author = author
-        self._cores = count_cores(n_jobs)
-        self._progress = Progress(verbose)
+        self._kept: dict[str, Fit] = {}
         self._sample: Sample | None = None
-        self._files = [
-            Path(one).absolute() for one in (train, test) if isinstance(one, str | os.PathLike)
-        ]
+        self._files = _paths(train, test)
         self._results = {}
-        self._progress.say(f"{problem}; {count(len(self._plan.cv), 'fold')}.")
+        self._say(f"{problem}; {count(len(self._plan.cv), 'fold')}.")
 
     @classmethod
     def from_folder(cls, path: FilePath, **options: Any) -> Self:
@@ -156,7 +160,7 @@ class Stack(Results):
         cv : optional
             Its own folds, in any form that `Stack` takes.
         """
-        layout, members = self._plan.layout, as_members(models)
+        layout, members = self._plan.whole, as_members(models)
         number = layout.place_for(members) if level is None else level
         names = None if inputs is None else _names(inputs)
         if cv is not None:
@@ -169,13 +173,13 @@ class Stack(Results):
         changed.seen_by(number)
         self._change(changed, number, members)
         verb = "Added" if number > len(layout) else "Replaced"
-        self._progress.say(f"{verb} level {number}: {some(members, 10)}.")
+        self._say(f"{verb} level {number}: {some(members, 10)}.")
         return self
 
     def add(self, name: str, model: Any, *, level: int = 1) -> Self:
         """Add one member to a level, or replace the one of that name."""
         self._change(
-            self._plan.layout.with_members(level, {name: as_member(name, model)}), level, [name]
+            self._plan.whole.with_members(level, {name: as_member(name, model)}), level, [name]
         )
         return self
 
@@ -221,16 +225,16 @@ class Stack(Results):
         if not members:
             return self
         scored = {name: one.on(self.folds, self.problem) for name, one in members.items()}
-        self._change(self._plan.layout.with_members(level, members), level, members)
+        self._change(self._plan.whole.with_members(level, members), level, members)
         for member in scored.values():
-            self._progress.say(f"Imported {member.name!r}: {member.summary}.")
+            self._say(f"Imported {member.name!r}: {member.summary}.")
         if level == 1:
             self._results = flag_in_sample(self._results | scored)
         return self
 
     def remove(self, name: str) -> Self:
         """Drop one member. Its fits stay in the cache."""
-        layout = self._plan.layout
+        layout = self._plan.whole
         self._change(layout.without(name), layout.number_of(name), [name])
         return self
 
@@ -239,6 +243,8 @@ class Stack(Results):
         mode: Literal["stacking", "blending"] | None = None,
         *,
         holdout: float | None = None,
+        time_limit: float | None = None,
+        keep_models: bool = False,
         refresh: Collection[str] = (),
     ) -> Self:
         """Fit what the cache lacks.
@@ -250,19 +256,95 @@ class Stack(Results):
             "stacking" at first, and stays as last set.
         holdout : float, optional
             The share of rows that blending holds out: 0.1 at first, and then as last set.
+        time_limit : float, optional
+            Seconds. Members are fitted in the order given, and then their further seeds. One
+            that would overrun is skipped or stopped, and the levels above go without it.
+        keep_models : bool, default=False
+            Whether to hold the fitted models in memory, for `predict` and `save`. The cache has
+            no models, so what it would have supplied is fitted again.
         refresh : list of str
             Members to fit again whatever the cache holds.
         """
-        plan, refresh = self._plan.with_mode(mode, holdout), _names(refresh)
+        deadline = deadline_after(time_limit, "time_limit")
+        plan = replace(self._plan.with_mode(mode, holdout), keep_models=keep_models)
+        refresh = _names(refresh)
         for name in refresh:
             plan.layout.number_of(name)
         jobs = plan.rehearse()
-        with Cache(*self._caches) if self._caches else nullcontext() as cache:
+        if keep_models:
+            warn_of_limits(plan.layout)
+        options = {"refresh": refresh, "keep_models": keep_models, "kept": self._kept}
+        with self._resources.session(plan.seed, **options) as session:
             self._plan, self._results = plan, {}
-            session = Session(cache, plan.seed, self._cores, self._progress, refresh)
-            for progress in plan.run(jobs, session):
+            for progress in plan.run(jobs, session, deadline):
                 self._plan, self._results = progress
+        self._kept = in_use(self._kept, self._results)
         return self
+
+    def tune(
+        self,
+        name: str,
+        *,
+        n_trials: int = 50,
+        timeout: float | None = None,
+        space: Callable[[Any], Mapping[str, Any]] | None = None,
+        keep: int = 0,
+        goal: Literal["solo", "stack"] = "solo",
+    ) -> "Study":
+        """Replace a member by its best setting, if that beats it, and return the study.
+
+        Parameters
+        ----------
+        n_trials : int, default=50
+            In all, the member as given among them. The same call again costs nothing, and a
+            larger number carries on.
+        timeout : float, optional
+            Seconds for this call.
+        space : callable, optional
+            From an Optuna trial to a dict of parameters. The boosters, forests, linear models,
+            neighbours, SVMs and MLPs have one built in.
+        keep : int, default=0
+            How many further trials to add as members, at most, for what they add to the blend.
+        goal : {"solo", "stack"}, default="solo"
+            Whether a trial is scored alone, or in a blend with the rest of its level.
+        """
+        from kstack.tuning.tune import Search, tune
+
+        search = Search(name, n_trials, timeout, space, keep, goal)
+        layout, study = tune(self._plan, search, self._resources)
+        self._change(layout, layout.number_of(name), [name])
+        return study
+
+    def predict(self, X: Any, *, model: str | None = None) -> Array:
+        """Labels or values for new rows, by `final` or by ``model``.
+
+        It needs ``run(keep_models=True)``. Labels follow the member's fitted decision.
+        """
+        member = self._applied(X, model)
+        assert member.test is not None
+        if self.problem.targets[0].classes is None:
+            return np.array(self.problem.metric.convert(member.test))
+        each = zip(self.problem.targets, self.problem.by_target(member.test_labels()), strict=True)
+        return side_by_side([target.labels[codes] for target, codes in each])
+
+    def predict_proba(self, X: Any, *, model: str | None = None) -> Array:
+        """Probabilities for new rows: a column for each class, or for each of several targets."""
+        member = self.final if model is None else self[model]
+        if member.kind != "probability":
+            raise KstackError(
+                f"{member.name!r} predicts {member.kind}s, not probabilities. Use predict(), or "
+                "choose another member with model=."
+            )
+        test = np.array(self._applied(X, model).test)
+        return np.column_stack([1 - test, test]) if test.ndim == 1 else test
+
+    def save(self, path: FilePath) -> None:
+        """Write the stack with its fitted models, for `kstack.load`. The file holds pickles."""
+        require_models(self._plan.layout, self._results, [self.final.name])
+        verbose = self._resources.progress.verbose
+        save(
+            Saved(self._plan, self._results, self._kept, self._sample, self._author, verbose), path
+        )
 
     def export(self, folder: FilePath, *, models: Collection[str] | None = None) -> list[Path]:
         """Write a prediction file for each of ``models``, and return the paths.
@@ -275,8 +357,8 @@ class Stack(Results):
             models = [name for name in layout[1].members if name not in files]
         if not models:
             raise KstackError("There is nothing of the stack's own to export. Name some models=.")
-        paths = export(self._all(_names(models)), layout, self._author, folder)
-        self._progress.say(f"Exported {count(len(paths), 'file')} to {folder}.")
+        paths = export(self._with_tests(_names(models)), layout, self._author, folder)
+        self._say(f"Exported {count(len(paths), 'file')} to {folder}.")
         return paths
 
     def write_submission(
@@ -293,18 +375,51 @@ class Stack(Results):
         `from_folder` knows its own. ``decision`` is a threshold, class multipliers or cut points
         to use in place of the member's fitted ones.
         """
-        member = self.final if model is None else self[model]
+        name = self.final.name if model is None else model
+        member = self._with_tests([name])[name]
         form = self._sample if sample is None else Sample.of(sample)
         refuse_overwriting(path, [*self._files, form and form.path])
         frame = write_submission(member, path, form, decision)
-        self._progress.say(f"Wrote {path}: {count(len(frame), 'row')} from {member.name!r}.")
+        self._say(f"Wrote {path}: {count(len(frame), 'row')} from {member.name!r}.")
         return frame
+
+    def _with_tests(self, names: Collection[str]) -> dict[str, Predictions]:
+        """Some members. After `load`, those that `final` does without predict the test rows now."""
+        self._results |= fill_tests(self._plan, self._results, self._all(names))
+        return self._all(names)
+
+    def _applied(self, X: Any, model: str | None) -> Predictions:
+        name = (self.final if model is None else self[model]).name
+        return apply(self._plan, self._results, [name], X)[name]
+
+    def _say(self, text: str) -> None:
+        self._resources.progress.say(text)
 
     def _change(self, layout: Layout, level: int, names: Collection[str]) -> None:
         """Take a new layout, and forget the results that the change at ``level`` outdates."""
-        self._plan = replace(self._plan, layout=layout)
+        self._plan = self._plan.with_layout(layout)
         kept = {name for name, at in layout.numbers.items() if at <= level} - set(names)
         self._results = {name: result for name, result in self._results.items() if name in kept}
+
+
+def load(path: FilePath, test: Any = None) -> Stack:
+    """Open a stack that `Stack.save` wrote. The file holds pickles, so open only your own.
+
+    With ``test``, those rows take the place of the saved test rows, and are predicted by the
+    saved models.
+    """
+    stack, saved = Stack.__new__(Stack), read(path)
+    stack._plan, stack._results = saved.plan, saved.results
+    if test is not None:
+        saved = saved.with_test(test, stack.final.name)
+    stack._plan, stack._results, stack._kept = saved.plan, saved.results, saved.kept
+    stack._resources = Resources((), count_cores(-1), Progress(saved.verbose))
+    stack._sample, stack._author, stack._files = saved.sample, saved.author, _paths(path, test)
+    return stack
+
+
+def _paths(*sources: Any) -> list[Path]:
+    return [Path(one).absolute() for one in sources if isinstance(one, str | os.PathLike)]
 
 
 def _names(names: Collection[str]) -> tuple[str, ...]:

@@ -66,7 +66,7 @@ def test_in_a_notebook_an_edited_cell_refits_only_its_member_under_a_progress_ba
 
 
 LAYERS = [
-    {"messages"},
+    {"messages", "version"},
     {"problem"},
     {"models", "combiners"},
     {"engine"},

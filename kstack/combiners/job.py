@@ -22,11 +22,16 @@ class CombinerJob(Job):
     oof: Sequence[Array]
     test: Sequence[Array]
 
+    travels = False
+
     def data(self) -> Sequence[Any]:
         return *self.oof, *self.test
 
     def expected_kind(self) -> Kind:
         return self.recipe.output()[0]
+
+    def cost(self, n_rows: int) -> float:
+        return 2e-3 + 4e-8 * n_rows * len(self.oof) * self.oof[0][0].size ** 1.5
 
     def fit(
         self,
@@ -40,11 +45,21 @@ class CombinerJob(Job):
         combiner = copy.copy(self.recipe)
         weights = None if self.weights is None else self.weights[train]
         combiner.fit_panel(Panel(self.oof, train), self.target.y[train], weights)
-        oof = combiner.predict_panel(Panel(self.oof, valid))
-        test = combiner.predict_panel(Panel(self.test)) if self.test else oof[:0]
-        if self.log:
-            oof, test = to_log(oof), to_log(test)
-        return Fit(oof, test, *combiner.output(), {"weights": combiner.weights_.tolist()})
+        model = _Fitted(combiner, self.log)
+        oof = model(self.oof, valid)
+        details = {"weights": combiner.weights_.tolist()}
+        test = model(self.test) if self.test else oof[:0]
+        return Fit(oof, test, *combiner.output(), details, model=model)
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    combiner: Combiner
+    log: bool
+
+    def __call__(self, members: Sequence[Array], rows: Rows | None = None) -> Array:
+        combined = self.combiner.predict_panel(Panel(members, rows))
+        return to_log(combined) if self.log else combined
 
 
 def plan_jobs(combiner: Combiner, inputs: Inputs) -> list[CombinerJob]:
@@ -66,9 +81,10 @@ def plan_jobs(combiner: Combiner, inputs: Inputs) -> list[CombinerJob]:
                 target=target,
                 weights=problem.weights,
                 log=problem.metric.log,
-                refit=inputs.folds.forward and problem.X_test is not None,
-                oof=[problem.by_target(member.oof)[number] for member in below],
-                test=[problem.by_target(m.test)[number] for m in below if m.test is not None],
+                refit=inputs.folds.forward and inputs.predicts,
+                n_test=problem.n_test,
+                oof=inputs.arrays("oof", number),
+                test=inputs.arrays("test", number),
             )
         )
     return jobs

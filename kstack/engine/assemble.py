@@ -1,6 +1,6 @@
 """From the fits of a member's seeds and folds to its `Predictions`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,23 @@ from kstack.problem.inputs import Inputs
 from kstack.problem.job import Fit, Job
 from kstack.problem.kinds import narrow
 from kstack.problem.predictions import Predictions
-from kstack.problem.problem import side_by_side
+from kstack.problem.problem import Problem, side_by_side
 from kstack.problem.types import Array, Kind
 
 #: Predictions with more numbers than this are held in float32.
 _LARGE = 1_000_000
+
+
+@dataclass(frozen=True)
+class Models:
+    """The fitted models that predict one target's new rows together."""
+
+    models: Sequence[Callable[[Any], Array]]
+    log: bool
+
+    def __call__(self, given: Any) -> Array:
+        mean = _mean([model(given) for model in self.models])
+        return np.expm1(mean) if self.log else mean
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,11 @@ class Harvest:
     def fold_fits(self) -> list[Fit]:
         return [fit for fits in self.by_split for fit in fits]
 
+    @property
+    def test_fits(self) -> Sequence[Fit]:
+        """Those that predict the test rows."""
+        return self.refits or self.fold_fits
+
     def arrays(self, folds: Folds) -> list[Array]:
         """The out-of-fold predictions, the test predictions, and then each split's own."""
         own = [_mean([fit.valid for fit in fits]) for fits in self.by_split]
@@ -39,7 +56,7 @@ class Harvest:
         for (_, valid), values in zip(folds.splits, own, strict=True):
             total[valid] += values
         times = np.where(folds.times_validated, folds.times_validated, np.nan)
-        test = _mean([fit.test for fit in self.refits or self.fold_fits])
+        test = _mean([fit.test for fit in self.test_fits])
         arrays = [(total.T / times).T, test, *own]
         return [np.expm1(array) for array in arrays] if self.job.log else arrays
 
@@ -55,9 +72,7 @@ def assemble(
         side_by_side(parts)
         for parts in zip(*(harvest.arrays(folds) for harvest in harvests), strict=True)
     )
-    if problem.task == "multiclass" and kind == "probability":
-        # Boosters answer in float32, whose rows miss 1 by enough for scikit-learn to complain.
-        oof, test = oof / oof.sum(axis=1, keepdims=True), test / test.sum(axis=1, keepdims=True)
+    oof, test = (summing_to_one(values, kind, problem) for values in (oof, test))
     if oof.size > _LARGE:
         oof, test = narrow(oof), narrow(test)
     notes = list(notes)
@@ -77,7 +92,19 @@ def assemble(
         notes=tuple(notes),
         caveats=tuple(dict.fromkeys(c for member in inputs.below for c in member.caveats)),
         by_split=own if folds.times_validated.max() > 1 else None,
+        models=_models(harvests),
     )
+
+
+def summing_to_one(values: Array, kind: Kind, problem: Problem) -> Array:
+    """Boosters answer in float32, whose rows miss 1 by enough for scikit-learn to complain."""
+    shares = problem.task == "multiclass" and kind == "probability"
+    return values / values.sum(axis=1, keepdims=True) if shares else values
+
+
+def _models(harvests: Sequence[Harvest]) -> list[Models] | None:
+    each = [Models([fit.model for fit in one.test_fits], one.job.log) for one in harvests]
+    return None if any(model is None for own in each for model in own.models) else each
 
 
 def _mean(arrays: Sequence[Array]) -> Array:
@@ -88,7 +115,7 @@ def _mean(arrays: Sequence[Array]) -> Array:
 
 
 def _weights(harvests: Sequence[Harvest], inputs: Inputs) -> pd.Series | None:
-    fits = [fit for harvest in harvests for fit in harvest.refits or harvest.fold_fits]
+    fits = [fit for harvest in harvests for fit in harvest.test_fits]
     weights: list[Any] = [fit.details.get("weights") for fit in fits]
     if None in weights:
         return None

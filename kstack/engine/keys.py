@@ -35,6 +35,13 @@ class Digests:
         return self._seen[id(value)][1]
 
 
+class Places(Digests):
+    """Tells objects apart without reading them, which is enough for keys that are not stored."""
+
+    def __call__(self, value: Any) -> str:
+        return self._seen.setdefault(id(value), (value, str(id(value))))[1]
+
+
 @dataclass(frozen=True)
 class Identity:
     """All that the fits of one job depend on, apart from their rows and their seed."""

@@ -1,8 +1,9 @@
 """The levels of a stack: which members there are, and what each level sees."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 from kstack.combiners.base import Combiner
@@ -24,6 +25,23 @@ class Level:
     passthrough: bool = False
     #: Its own folds, or how many to make.
     cv: Folds | int | None = None
+    #: For each member that tuning selected, the one that was tuned: itself, or another.
+    tuned: Mapping[str, str] = field(default_factory=dict)
+    #: For a member that was tuned: each space that was searched, and what it was before that.
+    history: Mapping[str, Mapping[str, Member]] = field(default_factory=dict)
+
+    @property
+    def given(self) -> set[str]:
+        """The names of the stack's own members, less the trials that tuning added."""
+        return {name for name in self.own if self.tuned.get(name, name) == name}
+
+    def forgetting(self, names: Collection[str]) -> "Level":
+        """The level with no record of how some members were tuned."""
+        return replace(
+            self,
+            tuned={name: of for name, of in self.tuned.items() if name not in names},
+            history={name: own for name, own in self.history.items() if name not in names},
+        )
 
     @property
     def own(self) -> dict[str, Model | Combiner]:
@@ -66,9 +84,12 @@ class Layout:
             raise KstackError(f"The stack has no member {name!r}. {hint}")
         return self.numbers[name]
 
+    def member(self, name: str) -> Member:
+        return self[self.number_of(name)].members[name]
+
     def place_for(self, members: Mapping[str, Member]) -> int:
         """The level with exactly these names, as when a cell is run twice; or else a new one."""
-        same = (number for number, level in self if set(level.own) == set(members))
+        same = (number for number, level in self if level.given == set(members))
         return next(same, len(self) + 1)
 
     def seen_by(self, number: int) -> Sequence[str]:
@@ -107,17 +128,53 @@ class Layout:
 
     def with_members(self, number: int, members: Mapping[str, Member]) -> "Layout":
         """Add members to a level, or replace those with the same names."""
-        level = Level({}) if number == len(self) + 1 else self[number]
+        level = Level({}) if number == len(self) + 1 else self[number].forgetting(members)
         return self.with_level(number, replace(level, members={**level.members, **members}))
 
-    def without(self, name: str) -> "Layout":
-        """Drop a member, also from any inputs, and any level that this leaves empty at the top."""
-        self.number_of(name)
+    def before_tuning(self, name: str, space: str) -> "Layout":
+        """The layout with a search of this space undone, so that a cell run twice repeats it."""
+        number = self.number_of(name)
+        level, history = self[number], self[number].history.get(name, {})
+        if space not in history:
+            return self
+        earlier = dict(takewhile(lambda step: step[0] != space, history.items()))
+        trials = [own for own, of in level.tuned.items() if of == name != own]
+        level = self.without(*trials)[number].forgetting([name])
+        changed = any(member is not history[space] for member in earlier.values())
+        level = replace(
+            level,
+            members={**level.members, name: history[space]},
+            tuned={**level.tuned, **({name: name} if changed else {})},
+            history={**level.history, name: earlier},
+        )
+        return self.without(*trials).with_level(number, level)
+
+    def with_tuned(
+        self, name: str, space: str, winner: Member | None, trials: Mapping[str, Member]
+    ) -> "Layout":
+        """The layout with a member's best setting, if it was beaten, and some further trials."""
+        number = self.number_of(name)
+        level, new = self[number], {name: winner} if winner else {}
+        for wish, member in trials.items():
+            new[_free(wish, self.numbers)] = member
+        history = {**level.history.get(name, {}), space: level.members[name]}
+        level = replace(
+            level,
+            members={**level.members, **new},
+            tuned={**level.tuned, **dict.fromkeys(new, name)},
+            history={**level.history, name: history},
+        )
+        return self.with_level(number, level)
+
+    def without(self, *names: str) -> "Layout":
+        """Drop members, also from any inputs, and any level that this leaves empty at the top."""
+        for name in names:
+            self.number_of(name)
         levels = [
             replace(
-                level,
-                members={own: member for own, member in level.members.items() if own != name},
-                inputs=level.inputs and tuple(own for own in level.inputs if own != name),
+                level.forgetting(names),
+                members={own: member for own, member in level.members.items() if own not in names},
+                inputs=level.inputs and tuple(own for own in level.inputs if own not in names),
             )
             for level in self.levels
         ]
@@ -154,6 +211,10 @@ def as_members(models: Any) -> dict[str, Member]:
 
 def _free_name(model: Any, taken: Mapping[str, Member]) -> str:
     estimator = last_step(model.estimator if isinstance(model, Model) else model)
-    base = re.sub(r"(?<=.)(Classifier|Regressor)$", "", type(estimator).__name__).lower()
+    base = re.sub(r"(?<=.)(Classifier|Regressor)$", "", type(estimator).__name__)
+    return _free(base.lower(), taken)
+
+
+def _free(base: str, taken: Collection[str]) -> str:
     names = (base if k == 1 else f"{base}_{k}" for k in range(1, len(taken) + 2))
     return next(name for name in names if name not in taken)

@@ -6,6 +6,7 @@ import sysconfig
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from types import ModuleType
 
 #: Their version number is enough. Any other package may have been reinstalled under the same one.
 _RELEASED = ("numpy", "pandas", "scipy", "sklearn", "xgboost", "lightgbm", "catboost", "pyarrow")
@@ -43,15 +44,17 @@ def _is_installed(location: str) -> bool:
     )
 
 
-@cache
 def version_of(library: str) -> str | None:
     """What tells one install of a library from another. None for Python's and kstack's own."""
     if library == "kstack" or library in sys.stdlib_module_names:
         return None
     module = sys.modules[library]
     version = str(getattr(module, "__version__", ""))
-    if library in _RELEASED:
-        return version
+    return version if library in _RELEASED else f"{version}+{_contents(module)}"
+
+
+@cache
+def _contents(module: ModuleType) -> str:
     if hasattr(module, "__path__"):
         files = sorted(file for root in module.__path__ for file in Path(root).rglob("*.py"))
     else:
@@ -59,4 +62,4 @@ def version_of(library: str) -> str | None:
     digest = sha256()
     for file in files:
         digest.update(file.read_bytes())
-    return f"{version}+{digest.hexdigest()[:12]}"
+    return digest.hexdigest()[:12]

@@ -1,16 +1,20 @@
 """Running a whole layout: rehearse it, then fit it from the bottom up."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
+from typing import TypeAlias
 
 import numpy as np
 
 from kstack.combiners import job as combiners
 from kstack.combiners.base import Combiner
 from kstack.engine.layout import Layout
-from kstack.engine.level import Session, run_level
-from kstack.messages import KstackError, notice, suggest
+from kstack.engine.level import run_level
+from kstack.engine.session import Session
+from kstack.messages import KstackError, notice, some, suggest
 from kstack.models import planning
 from kstack.models.model import Model
 from kstack.problem.folds import Folds
@@ -22,7 +26,12 @@ from kstack.problem.predictions import Predictions, common_rows
 from kstack.problem.problem import Problem
 from kstack.problem.splitting import folds_above, holdout_folds, make_folds
 
+Jobs: TypeAlias = dict[str, Sequence[Job]]
+
+_TUNED = "tuned: selected on these folds"
 _MODES = ("stacking", "blending")
+#: Under a time limit, the least and the most of what is left that is kept for the levels above.
+_RESERVE = (0.03, 0.4)
 
 
 @dataclass(frozen=True)
@@ -35,15 +44,28 @@ class Plan:
     seed: int
     mode: str = "stacking"
     holdout: float = 0.1
+    #: Whether the fitted models are kept, for rows that come later.
+    keep_models: bool = False
+    #: All that the user asked for, where a time limit has left ``layout`` with only a part.
+    asked: Layout | None = None
+
+    @property
+    def whole(self) -> Layout:
+        """The layout with any members that there was no time for."""
+        return self.asked or self.layout
+
+    def with_layout(self, layout: Layout) -> "Plan":
+        return replace(self, layout=layout, asked=None)
 
     def with_mode(self, mode: str | None, holdout: float | None) -> "Plan":
-        """The plan with whichever of the two are given."""
+        """The whole plan, with whichever of the two are given."""
         if mode not in (None, *_MODES):
             raise KstackError(f"There is no mode {mode!r}. {suggest(mode, _MODES)}")
         mode = mode or self.mode
         if holdout is not None and mode != "blending":
             raise KstackError("A holdout is for blending. Set mode='blending' (--mode blending).")
-        return replace(self, mode=mode, holdout=self.holdout if holdout is None else holdout)
+        holdout = self.holdout if holdout is None else holdout
+        return replace(self.with_layout(self.whole), mode=mode, holdout=holdout)
 
     @cached_property
     def first_folds(self) -> Folds:
@@ -56,9 +78,9 @@ class Plan:
 
     def inputs(self, number: int, results: Mapping[str, Predictions]) -> Inputs:
         """What a level is given, once the members that it sees have their ``results``."""
-        level = self.layout[number]
+        level, later = self.layout[number], self.keep_models
         if number == 1:
-            return Inputs(self.problem, self.first_folds)
+            return Inputs(self.problem, self.first_folds, rows_later=later)
         below = [results[name] for name in self.layout.seen_by(number)]
         if not below:
             raise KstackError(
@@ -69,12 +91,12 @@ class Plan:
         base = level.cv if isinstance(level.cv, Folds) else highest.folds
         n_splits = level.cv if isinstance(level.cv, int) else None
         folds = folds_above(base, common_rows(below), self.problem, self.seed, n_splits)
-        return Inputs(self.problem, folds, below, level.passthrough)
+        return Inputs(self.problem, folds, below, level.passthrough, later)
 
-    def rehearse(self) -> dict[str, Sequence[Job]]:
+    def rehearse(self) -> list[Jobs]:
         """Plan every level on made-up predictions, so that a mistake shows before any fit.
 
-        Returns the jobs of level 1, which depend on no prediction.
+        Only the jobs of level 1, which depend on no prediction, can be run.
         """
         if not self.layout:
             raise KstackError("The stack has no members. Call add_level() before run().")
@@ -82,53 +104,98 @@ class Plan:
         planned = []
         for number, level in self.layout:
             inputs = self.inputs(number, results)
-            planned.append(_plan_level(level.own, inputs))
+            planned.append({name: plan_jobs(name, one, inputs) for name, one in level.own.items()})
             for name, member in level.imports.items():
                 member.require_rows(inputs.folds, self.problem)
                 results[name] = member.on(inputs.folds, self.problem)
             if number < len(self.layout):
                 results |= _stand_ins(planned[-1], inputs)
-        return planned[0]
+        return planned
 
     def run(
-        self, first: Mapping[str, Sequence[Job]], session: Session
+        self, rehearsed: Sequence[Jobs], session: Session, deadline: float = inf
     ) -> Iterator[tuple["Plan", dict[str, Predictions]]]:
-        """Fit level by level from the rehearsed jobs, and after each yield the plan and results.
+        """Fit level by level, and after each yield the plan and the results so far.
 
-        The plan changes where an imported file turns out to be a copy of a fitted member.
+        The plan changes where an imported file turns out to be a copy of a fitted member, and
+        where there is no time for a member before ``deadline``, on the monotonic clock.
         """
-        plan, results = self, dict[str, Predictions]()
-        for number in range(1, len(self.layout) + 1):
-            inputs, level = plan.inputs(number, results), plan.layout[number]
-            jobs = first if number == 1 else _plan_level(level.own, inputs)
-            finished, error = run_level(number, jobs, inputs, session)
+        plan, results, number = self, dict[str, Predictions](), 0
+        while (number := number + 1) <= len(plan.layout):
+            plan, inputs, jobs = plan._prepare(number, results, rehearsed[0])
+            if inputs is None:
+                yield plan, results
+                continue
+            imports = plan.layout[number].imports
+            until = _level_deadline(deadline, rehearsed[number:], inputs.folds)
+            level = run_level(
+                number, jobs, inputs, session, until, at_least_one=not (results or imports)
+            )
+            finished = {
+                name: replace(own, notes=(_TUNED, *own.notes))
+                if name in plan.layout[number].tuned
+                else own
+                for name, own in level.finished.items()
+            }
             fitted = {name: (member.oof, member.test) for name, member in finished.items()}
-            for name, member in level.imports.items():
+            for name, member in imports.items():
                 own = member.on(inputs.folds, self.problem)
                 if member.swept_up and (copy := find_copy(own.oof, own.test, fitted)):
                     notice(f"Leaving out {member.origin}: it is a duplicate of {copy!r}.")
-                    plan = replace(plan, layout=plan.layout.without(name))
+                    asked = plan.asked and plan.asked.without(name)
+                    plan = replace(plan, layout=plan.layout.without(name), asked=asked)
                 else:
                     finished[name] = own
+            plan = plan._skipping(level.skipped, "There was no time for")
             results |= flag_in_sample(finished)
             yield plan, results
-            if error:
-                raise error
+            if level.error:
+                raise level.error
+
+    def _prepare(
+        self, number: int, results: Mapping[str, Predictions], first: Jobs
+    ) -> tuple["Plan", Inputs | None, Jobs]:
+        """A level's inputs and jobs, and the plan less any members that need a skipped one."""
+        members, why = self.layout[number].members, "For lack of skipped members, leaving out"
+        if number > 1 and self.asked and not self.layout.seen_by(number):
+            return self._skipping(members, why), None, {}
+        inputs, jobs = self.inputs(number, results), dict(first if number == 1 else {})
+        for name, member in self.layout[number].own.items() if number > 1 else ():
+            try:
+                jobs[name] = plan_jobs(name, member, inputs)
+            except KstackError:
+                if not self.asked:
+                    raise
+        if not jobs and not self.layout[number].imports:
+            return self._skipping(members, why), None, {}
+        return self._skipping(self.layout[number].own.keys() - jobs.keys(), why), inputs, jobs
+
+    def _skipping(self, names: Collection[str], why: str) -> "Plan":
+        if not names:
+            return self
+        notice(f"{why} {some(names, 10)}. Run again to carry on from the cache.")
+        return replace(self, layout=self.layout.without(*names), asked=self.whole)
 
 
-def _plan_level(
-    members: Mapping[str, Model | Combiner], inputs: Inputs
-) -> dict[str, Sequence[Job]]:
-    jobs: dict[str, Sequence[Job]] = {}
-    for name, member in members.items():
-        try:
-            if isinstance(member, Model):
-                jobs[name] = planning.plan_jobs(member, inputs)
-            else:
-                jobs[name] = combiners.plan_jobs(member, inputs)
-        except KstackError as error:
-            raise KstackError(f"Member {name!r} cannot run. {error}") from error
-    return jobs
+def plan_jobs(name: str, member: Model | Combiner, inputs: Inputs) -> Sequence[Job]:
+    """A member's job for each target."""
+    try:
+        if isinstance(member, Model):
+            return planning.plan_jobs(member, inputs)
+        return combiners.plan_jobs(member, inputs)
+    except KstackError as error:
+        raise KstackError(f"Member {name!r} cannot run. {error}") from error
+
+
+def _level_deadline(deadline: float, above: Sequence[Jobs], folds: Folds) -> float:
+    """When a level must end, to leave time for those ``above``."""
+    if deadline == inf or not above:
+        return deadline
+    jobs = [job for level in above for own in level.values() for job in own]
+    rows = np.count_nonzero(folds.times_validated)
+    needed = len(folds) * sum(job.cost(rows) for job in jobs) / 2
+    least, most = (share * max(deadline - time.monotonic(), 0) for share in _RESERVE)
+    return deadline - min(least + needed, most)
 
 
 def _stand_ins(jobs: Mapping[str, Sequence[Job]], inputs: Inputs) -> dict[str, Predictions]:

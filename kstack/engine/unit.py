@@ -1,7 +1,6 @@
 """One unit of work: a member, a target, a seed and a fold. It runs in any thread or process."""
 
 import random
-import sys
 import time
 import traceback
 import warnings
@@ -9,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
+import sklearn
 from sklearn.exceptions import ConvergenceWarning
-from threadpoolctl import ThreadpoolController
 
+from kstack.engine.devices import thread_pools
 from kstack.engine.parcel import Parcel
 from kstack.messages import KstackError
 from kstack.problem.job import Fit, Job
@@ -36,14 +36,27 @@ class Unit:
     fold: int | None
     train: Rows
     valid: Rows
-    seed: int
+    #: None leaves all seeding to the user.
+    seed: int | None
     repeat: int
+    #: Whether the fitted model is wanted, and not only its predictions.
+    keep: bool
     #: For a refit, what the fits of its folds found out.
     folds: Sequence[dict[str, Any]] = ()
 
+    @cached_property
+    def cost(self) -> float:
+        return self.job.cost(len(self.train))
+
+    @cached_property
+    def shares_a_process(self) -> bool:
+        """Whether it can run in a thread beside others, with the same result as alone."""
+        return self.job.suits_threads and not self.parcel.own_code and self.job.gpus is None
+
     def __getstate__(self) -> dict[str, Any]:
         # The recipe travels in the parcel, which keeps the user's code as it is in this process.
-        return {**vars(self), "job": replace(self.job, recipe=None)}
+        job = replace(self.job, recipe=None)
+        return {**vars(self), "job": job, "shares_a_process": self.shares_a_process}
 
 
 @dataclass(frozen=True)
@@ -51,40 +64,43 @@ class Failure:
     """Why a fit failed, as text, since not every exception can leave a worker."""
 
     cause: str
-    traceback: str
+    traceback: str = ""
 
 
-def perform(unit: Unit, threads: int) -> tuple[str, Fit | Failure | None]:
-    """Fit a unit. None means that this worker cannot run the caller's version of the code."""
+Outcome: TypeAlias = Fit | Failure
+
+
+def perform(unit: Unit, threads: int, config: dict[str, Any]) -> Outcome | None:
+    """Fit a unit under scikit-learn's ``config``.
+
+    None means that this worker cannot run the caller's version of the code.
+    """
     seen: list[type[Warning]] = []
     _warnings.set(seen)
     try:
-        with quietly():
+        with quietly(), sklearn.config_context(**config):
             recipe = unit.parcel.open()
             if recipe is None:
-                return unit.key, None
-            job = replace(unit.job, recipe=recipe)
-            seeded = (
-                _global_seed(unit.seed + unit.repeat) if unit.parcel.own_code else nullcontext()
-            )
-            with limit_threads(threads), seeded:
+                return None
+            job, seed = replace(unit.job, recipe=recipe), unit.seed or 0
+            seeds = unit.parcel.own_code and unit.seed is not None
+            with (
+                limit_threads(threads),
+                _global_seed(seed + unit.repeat) if seeds else nullcontext(),
+            ):
                 start = time.perf_counter()
-                fit = job.fit(unit.train, unit.valid, unit.seed, unit.repeat, threads, unit.folds)
+                fit = job.fit(unit.train, unit.valid, seed, unit.repeat, threads, unit.folds)
     except Exception as error:  # noqa: BLE001
         kind = "" if isinstance(error, KstackError) else f"{type(error).__name__}: "
-        return unit.key, Failure(f"{kind}{error}".strip(), traceback.format_exc())
+        return Failure(f"{kind}{error}".strip(), traceback.format_exc())
     if any(issubclass(category, ConvergenceWarning) for category in seen):
         fit.details["converged"] = False
-    return unit.key, replace(fit, seconds=time.perf_counter() - start)
+    return replace(fit, seconds=time.perf_counter() - start, model=fit.model if unit.keep else None)
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Keep libraries' warnings off the screen, and tell the running unit of them instead.
-
-    The filters belong to the process. So where units share one, the caller holds this open
-    too, and puts the user's filters back whatever order the threads finish in.
-    """
+    """Keep libraries' warnings off the screen, and tell the running unit of them instead."""
     with warnings.catch_warnings(action="ignore"):
         warnings.simplefilter("always", ConvergenceWarning)
         warnings.showwarning = lambda message, category, *_, **__: _warnings.get([]).append(
@@ -95,13 +111,7 @@ def quietly() -> Iterator[None]:
 
 def limit_threads(threads: int) -> Any:
     """A context in which BLAS and OpenMP use at most ``threads``."""
-    return _controller(len(sys.modules)).limit(limits=threads)
-
-
-@lru_cache(maxsize=1)
-def _controller(n_modules: int) -> Any:
-    # Finding the thread pools takes milliseconds, and only an import can add one.
-    return ThreadpoolController()
+    return thread_pools().limit(limits=threads)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """One fit of a `Model`: which rows it learns from, and at which round each row is predicted."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,11 +58,17 @@ class EstimatorJob(Job):
         outputs = len(self.target.labels) if self.target.task == "multiclass" else 1
         return settings.guess_seconds(self.recipe.estimator, n_rows, self.X.shape[1], outputs)
 
+    @cached_property
     def gains_from_threads(self) -> bool:
         return settings.gains_from_threads(self.recipe.estimator)
 
+    @cached_property
     def suits_threads(self) -> bool:
         return settings.suits_threads(self.recipe.estimator)
+
+    @cached_property
+    def gpus(self) -> Sequence[int] | None:
+        return settings.gpus_of(self.recipe.estimator)
 
     def fit(
         self,
@@ -90,10 +97,11 @@ class EstimatorJob(Job):
                 ]
                 stopper = Stopper(self.recipe.patience, sizes)
 
-        learner = Learner(estimator, self.target)
+        bare = replace(self.target, y=self.target.y[:0].copy())  # A kept model holds no labels.
+        learner = Learner(estimator, bare)
         if booster:
             watched = [self._part(rows) for rows in watch.sets]
-            learner = BoosterLearner(estimator, self.target, booster, threads, watched, stopper)
+            learner = BoosterLearner(estimator, bare, booster, threads, watched, stopper)
         learner.fit(*self._training_part(watch.train))
 
         details: dict[str, Any] = {}
@@ -108,12 +116,16 @@ class EstimatorJob(Job):
             # A copy, since an estimator may edit the table that it is given.
             answers.append(learner.predict(self.X_test.copy(), details.get("rounds")))
 
-        first, kind, threshold = answers[0]
+        # A refit that is only kept for later rows has predicted none, so it is shown one.
+        first, kind, threshold = (
+            answers[0] if answers else learner.predict(take(self.X, train[:1]), None)
+        )
         oof = np.empty((len(valid), *first.shape[1:]), first.dtype)
         for (rows, _), (values, _, _) in zip(pieces, answers, strict=False):
             oof[np.isin(valid, rows)] = values
         test = first[:0] if self.X_test is None else answers[-1][0]
-        return Fit(oof, test, kind, threshold, details)
+        model = _Fitted(learner, details.get("rounds"))
+        return Fit(oof, test, kind, threshold, details, model=model)
 
     def _part(self, rows: Rows) -> Part:
         weights = None if self.weights is None else self.weights[rows]
@@ -134,6 +146,15 @@ class EstimatorJob(Job):
             X, y = append_rows(X, more), np.concatenate([y, self._scaled(more_y)])
             weights = None if weights is None else np.concatenate([weights, np.ones(len(more_y))])
         return Part(X, y, weights), fit_params
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    learner: Learner
+    rounds: int | None
+
+    def __call__(self, X: Table) -> Array:
+        return self.learner.predict(X.copy(), self.rounds)[0]
 
 
 def is_per_row(value: Any, n_rows: int) -> bool:

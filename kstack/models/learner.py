@@ -119,7 +119,7 @@ class Learner:
         early = {k: v for k, v in fit_params.items() if "__" in k and not k.startswith(prefix)}
         self.head.fit(X, y, **early)
         rest = {k.removeprefix(prefix): v for k, v in fit_params.items() if k not in early}
-        (X, y), tap.reached_ = tap.reached_, (None, y[:0])
+        (X, y), tap.reached_ = tap.reached_, (None, np.arange(0))
         return X, np.asarray(y), rest
 
 
@@ -152,7 +152,8 @@ class BoosterLearner(Learner):
             y = pd.Index(self.taught).get_indexer(pd.Index(y))
             self.taught = np.arange(len(self.codes))
             self._relabel()
-        watched = [self._watchable(part) for part in self.watched]
+        # The rows are let go of, since the learner may be kept.
+        watched, self.watched = [self._watchable(part) for part in self.watched], ()
         training = Training(Part(self.prepare(X), y, weights), fit_params, watched, self.stopper)
         self.booster.fit(self.last, training)
 

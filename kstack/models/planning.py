@@ -27,20 +27,16 @@ _OFFSETS = ("init_score", "base_margin", "baseline")
 def plan_jobs(model: Model, inputs: Inputs) -> list[EstimatorJob]:
     """One job for each target."""
     problem = inputs.problem
-    recipe = Recipe(fresh(model.estimator), dict(model.fit_params or {}), _patience(model))
+    recipe = Recipe(fresh(model.estimator), dict(model.fit_params or {}), patience_of(model))
     _check_task(recipe.estimator, problem)
     _check_fit_params(model, problem)
     own = None if model.data is None else problem.own_tables(*model.data)
     log = _learns_log(model, problem)
-    log_inputs = problem.metric.log and model.log_target is not False
     refit = inputs.folds.forward if model.refit is None else model.refit
 
     jobs = []
     for number, target in enumerate(problem.targets):
-        X, X_test = inputs.tables(number, log=log_inputs, features=own)
-        if model.features is not None:
-            names = inputs.expand(model.features, number)
-            X, X_test = select(X, names), None if X_test is None else select(X_test, names)
+        X, X_test = tables_for(model, inputs, number, own)
         if X.shape[1] == 0:
             raise KstackError("It has no features: the table holds only the target and the id.")
         jobs.append(
@@ -50,7 +46,8 @@ def plan_jobs(model: Model, inputs: Inputs) -> list[EstimatorJob]:
                 weights=problem.weights,
                 log=log,
                 n_seeds=model.seeds,
-                refit=refit and X_test is not None,
+                refit=refit and inputs.predicts,
+                n_test=problem.n_test,
                 X=X,
                 X_test=X_test,
                 extra=_extra_rows(model, inputs, X, number, log),
@@ -62,12 +59,25 @@ def plan_jobs(model: Model, inputs: Inputs) -> list[EstimatorJob]:
     return jobs
 
 
+def tables_for(
+    model: Model, inputs: Inputs, target: int, own: tuple[Table, Table | None] | None = None
+) -> tuple[Table, Table | None]:
+    """The training and test tables that a member sees for one target."""
+    log = inputs.problem.metric.log and model.log_target is not False
+    X, X_test = inputs.tables(target, log=log, features=own)
+    if model.features is None:
+        return X, X_test
+    names = inputs.expand(model.features, target)
+    return inputs.select(X, names), None if X_test is None else inputs.select(X_test, names)
+
+
 def _fit_params(model: Model) -> dict[str, Any]:
     """The fit parameters, by their names within a pipeline's steps."""
     return {name.rpartition("__")[2]: value for name, value in (model.fit_params or {}).items()}
 
 
-def _patience(model: Model) -> int | None:
+def patience_of(model: Model) -> int | None:
+    """The patience in rounds, if the member is stopped early."""
     last = last_step(model.estimator)
     booster = booster_for(last)
     patience = model.early_stopping or (

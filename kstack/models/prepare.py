@@ -134,12 +134,19 @@ def _number_reader(column: pd.Series) -> Callable[[pd.Series], Array] | None:
     ):
         return _plain_numbers
     if held.startswith("timedelta"):
-        return lambda durations: (pd.to_timedelta(durations) / _DAY).to_numpy(np.float64)
+        return _days
     if held.startswith(("date", "period")) or (held == "string" and _holds_iso_dates(column)):
         # Days since the first date: boosters work in float32, which would round a timestamp.
-        start = _dates(column).min()
-        return lambda dates: ((_dates(dates) - start) / _DAY).to_numpy(np.float64)
+        return partial(_days_since, _dates(column).min())
     return None
+
+
+def _days(durations: pd.Series) -> Array:
+    return (pd.to_timedelta(durations) / _DAY).to_numpy(np.float64)
+
+
+def _days_since(start: pd.Timestamp, dates: pd.Series) -> Array:
+    return _days(_dates(dates) - start)
 
 
 def _holds_iso_dates(column: pd.Series) -> bool:

@@ -1,5 +1,6 @@
 """Seeds, thread counts and costs of an estimator and all that is inside it."""
 
+import re
 from math import log2
 from numbers import Integral
 from typing import Any
@@ -90,10 +91,22 @@ def suits_threads(estimator: Any) -> bool:
     )
 
 
+def gpus_of(estimator: Any) -> list[int] | None:
+    """The GPUs that an estimator names; none if any will do; None if it is not set to a GPU."""
+    for part in parts(estimator):
+        booster = booster_for(part)
+        device = booster.device(part) if booster else str(getattr(part, "device", ""))
+        if device.lower().startswith(("cuda", "gpu")):
+            spans = re.findall(r"(\d+)(?:-(\d+))?", device)
+            return [k for low, high in spans for k in range(int(low), int(high or low) + 1)]
+    return None
+
+
 def guess_seconds(estimator: Any, n_rows: int, n_columns: int, n_outputs: int) -> float:
     """The order of magnitude of one fit on one core. Only the schedule depends on it."""
     cells, seconds = n_rows * n_columns, 0.0
     for part in parts(estimator):
+        module = type(part).__module__
         if booster := booster_for(part):
             seconds += booster.rounds(part) * n_outputs * (1e-3 + 2e-9 * cells)
         elif isinstance(trees := getattr(part, "n_estimators", None), Integral):
@@ -104,6 +117,12 @@ def guess_seconds(estimator: Any, n_rows: int, n_columns: int, n_outputs: int) -
                 else n_rows * (drawn if isinstance(drawn, float) else 1)
             )
             seconds += int(trees) * (1e-3 + 2e-8 * rows * log2(n_rows) * n_columns**0.5)
+        elif module.startswith(("sklearn.svm", "sklearn.kernel_ridge")) and hasattr(part, "kernel"):
+            seconds += 1e-9 * n_rows**2 * (n_columns + 20)
+        elif module.startswith("sklearn.gaussian_process"):
+            seconds += 1e-9 * n_rows**3
+        elif module.startswith("sklearn.neural_network"):
+            seconds += 1e-4 * n_rows
         else:
             seconds += 1e-7 * cells
     return seconds

@@ -10,7 +10,7 @@ from kstack.problem.folds import Folds
 from kstack.problem.kinds import to_log
 from kstack.problem.predictions import Predictions
 from kstack.problem.problem import Problem
-from kstack.problem.tables import append_columns
+from kstack.problem.tables import append_columns, select
 from kstack.problem.types import Array, Table
 
 
@@ -23,6 +23,25 @@ class Inputs:
     #: The members that the level sees. Level 1 sees none.
     below: Sequence[Predictions] = ()
     passthrough: bool = False
+    #: Whether more rows will be predicted after the run.
+    rows_later: bool = False
+
+    @property
+    def predicts(self) -> bool:
+        """Whether there are, or will be, any rows beyond the training rows."""
+        return self.rows_later or self.problem.X_test is not None
+
+    def arrays(self, part: str, target: int) -> list[Array]:
+        """Each member's "oof" or "test" predictions for one target, if it has them."""
+        given = (getattr(member, part) for member in self.below)
+        return [self.problem.by_target(own)[target] for own in given if own is not None]
+
+    def select(self, table: Table, names: Sequence[Hashable]) -> Table:
+        """Some columns of a table. Members that ask for the same ones get the very same table."""
+        key = id(table), tuple(names)
+        if key not in self._selected:
+            self._selected[key] = table, select(table, names)
+        return self._selected[key][1]
 
     def tables(
         self,
@@ -65,6 +84,10 @@ class Inputs:
     @cached_property
     def _made(self) -> dict[tuple[int | None, bool], tuple[Table, Table | None]]:
         # Members that get the very same table have it hashed, and sent to workers, only once.
+        return {}
+
+    @cached_property
+    def _selected(self) -> dict[Hashable, tuple[Table, Table]]:
         return {}
 
     def _columns(self, member: Predictions, values: Array, target: int | None) -> dict[str, Array]:

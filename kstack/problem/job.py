@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 from kstack.problem.target import Target
 from kstack.problem.types import Array, Kind, Rows
@@ -11,7 +12,7 @@ from kstack.problem.types import Array, Kind, Rows
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """What one fit leaves behind. It is all that the cache holds."""
+    """What one fit leaves behind. The cache holds all of it but the model."""
 
     valid: Array
     test: Array
@@ -21,6 +22,8 @@ class Fit:
     #: Numbers about the fit, such as its best round or a combiner's weights.
     details: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0
+    #: Where it is kept: a function from new rows to what ``test`` would hold for them.
+    model: Any = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,6 +39,10 @@ class Job(ABC):
     n_seeds: int = 1
     #: Whether test rows are predicted by one more fit, on all rows.
     refit: bool = False
+    n_test: int = 0
+
+    #: Whether a fit is worth sending, with its data, to another process.
+    travels: ClassVar[bool] = True
 
     @abstractmethod
     def data(self) -> Sequence[Any]:
@@ -68,10 +75,22 @@ class Job(ABC):
         """A rough guess at the seconds of one fit on one core."""
         return 0.0
 
+    def could_give(self, fit: Fit, n_valid: int) -> bool:
+        """Whether a stored fit has the shapes that one of this job's would."""
+        width = (len(self.target.labels),) if self.target.task == "multiclass" else ()
+        return (fit.valid.shape, fit.test.shape) == ((n_valid, *width), (self.n_test, *width))
+
+    @cached_property
     def gains_from_threads(self) -> bool:
         """Whether one fit is faster on several cores."""
         return False
 
+    @cached_property
     def suits_threads(self) -> bool:
         """Whether fits can share a process: they release the GIL and keep no global state."""
         return True
+
+    @cached_property
+    def gpus(self) -> Sequence[int] | None:
+        """The GPUs that a fit names; none if any will do; None if it runs on the CPU."""
+        return None

@@ -69,6 +69,10 @@ class Scoring:
     #: The same metric on many confusion tables at once, which makes fitting a decision fast.
     of_table: formulas.TableFormula | None = None
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # By name where it has one, since the bytecode of its formula suits only one Python.
+        return (find_metric, (self.name,)) if self.built_in else super().__reduce_ex__(protocol)
+
     def measure(self, target: Target, y: Array, said: Array, weights: Array | None) -> float:
         """Score one target. ``said`` holds predictions, or class codes if labels are needed."""
         if self.needs == "label":

@@ -1,9 +1,9 @@
 """One member's predictions, and their scores."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -48,6 +48,8 @@ class Predictions:
     caveats: tuple[str, ...] = ()
     #: Each split's own predictions, kept where repeated folds make ``oof`` a mean of several.
     by_split: Sequence[Array] | None = None
+    #: Where they were kept: for each target, a function from what the member sees to predictions.
+    models: Sequence[Callable[[Any], Array]] | None = None
 
     def __post_init__(self) -> None:
         for values in (self.oof, self.test):
@@ -127,6 +129,21 @@ class Predictions:
             return np.nan
         said = self._labels if self.problem.metric.needs == "label" else self.oof
         return self.problem.score(said[rows], rows)
+
+    def with_test(self, test: Array | None, problem: Problem) -> "Predictions":
+        """The same member, on a problem that has other test rows."""
+        made = replace(self, test=test, problem=problem)
+        if self.models is not None:
+            vars(made)["decision"] = self.decision  # It is fitted once, not for each new table.
+        return made
+
+    def test_labels(self) -> Array:
+        """The test rows' class codes: by the fitted decision, or else the likeliest class."""
+        assert self.test is not None
+        targets, fitted = self.problem.targets, self.decision
+        if fitted is None:
+            return self.labels_of(self.test, [default_decision(t, self.threshold) for t in targets])
+        return self.labels_of(self.test, [fitted] if len(targets) == 1 else list(np.array(fitted)))
 
     def labels_of(self, predicted: Array, decisions: Sequence[Decision]) -> Array:
         """Class codes for predictions of this kind, by a decision for each target."""

@@ -55,6 +55,10 @@ class Problem:
         return len(self.ids)
 
     @property
+    def n_test(self) -> int:
+        return 0 if self.X_test is None else int(self.X_test.shape[0])
+
+    @property
     def has_ids(self) -> bool:
         """Whether the user named the training rows."""
         return self.ids.name is not None

@@ -18,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from kstack import Average, KstackError, Model
-from kstack.engine import keys, origins
+from kstack.engine import keys
 from kstack.engine.cache import Cache
 from tests.helpers import (
     BOOSTERS,
@@ -112,10 +112,8 @@ def test_a_library_upgrade_refits_only_its_members(monkeypatch, capsys):
     members = {"m": booster("lightgbm", "regression"), "other": Ridge()}
     run(members)
     monkeypatch.setattr("lightgbm.__version__", "99.0")
-    origins.version_of.cache_clear()
     assert sources(run(members)) == {"m": "fitted", "other": "cached"}
     assert "the library version of lightgbm" in capsys.readouterr().out
-    origins.version_of.cache_clear()
     monkeypatch.setattr(keys, "NUMERICS", keys.NUMERICS + 1)
     assert sources(run(members))["other"] == "fitted"
 

@@ -65,7 +65,9 @@ class Crash(Echo):
 def test_a_dead_worker_is_explained_and_the_next_run_works():
     X, y, _ = numeric("regression")
     stack = quiet_stack(X, target=y, n_jobs=2).add_level([Crash(), Echo(), Ridge()])
-    with pytest.raises(KstackError, match=r"A worker died.*crash"):
+    with pytest.raises(
+        KstackError, match=r"'crash' failed.*worker died.*\n2 other members finished"
+    ):
         stack.run()
     assert stack.remove("crash").run().final.name == "ridge"
 

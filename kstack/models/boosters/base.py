@@ -29,6 +29,18 @@ class Booster(ABC):
     #: Parameters and fit parameters that may name columns.
     column_options: ClassVar[tuple[str, ...]] = ()
     default_rounds: ClassVar[int] = 100
+    #: More synonyms, of the parameters that are often tuned.
+    synonyms: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    #: What must also be set for ``subsample`` to have any effect.
+    to_sample_rows: ClassVar[Mapping[str, Any]] = {}
+
+    def names_for(self, name: str) -> tuple[str, ...]:
+        """A parameter's synonyms, itself among them."""
+        known = (self.seed_names, self.round_names, *self.synonyms)
+        return next((names for names in known if name in names), (name,))
+
+    def can_sample_rows(self, estimator: Any) -> bool:
+        return True
 
     def setting(self, estimator: Any, names: Sequence[str]) -> tuple[str, Any]:
         """Which synonym the estimator sets, and to what; the last one and None if it sets none."""
@@ -39,6 +51,10 @@ class Booster(ABC):
     def params(self, estimator: Any) -> dict[str, Any]:
         """The estimator's parameters."""
         return dict(estimator.get_params())
+
+    def device(self, estimator: Any) -> str:
+        """Where it trains: "cpu", or "gpu" or "cuda" and then the numbers of any that it names."""
+        return str(self.params(estimator).get("device") or "cpu")
 
     def rounds(self, estimator: Any) -> int:
         """The most rounds that the estimator trains for."""

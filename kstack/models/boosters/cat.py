@@ -57,16 +57,29 @@ class CatBoost(Booster):
     round_names = ("n_estimators", "num_boost_round", "num_trees", "iterations")
     patience_names = ("early_stopping_rounds", "od_wait")
     default_rounds = 1000
+    synonyms = (
+        ("eta", "learning_rate"),
+        ("max_depth", "depth"),
+        ("reg_lambda", "l2_leaf_reg"),
+        ("colsample_bylevel", "rsm"),
+        ("max_bin", "border_count"),
+        ("min_child_samples", "min_data_in_leaf"),
+        ("num_leaves", "max_leaves"),
+    )
 
     def clear(self, estimator: Any, names: Collection[str]) -> None:
         # set_params cannot unset: CatBoost rejects None as a value.
         kept = {name: value for name, value in self.params(estimator).items() if name not in names}
         estimator._init_params = kept
 
+    def device(self, estimator: Any) -> str:
+        params = self.params(estimator)
+        return f"{params.get('task_type')}:{params.get('devices')}"
+
     def pin(self, estimator: Any, folds: Sequence[Mapping[str, Any]]) -> None:
         super().pin(estimator, folds)
         # The automatic learning rate follows the round count, which has just changed.
-        if self.setting(estimator, ("eta", "learning_rate"))[1] is None:
+        if self.setting(estimator, self.names_for("eta"))[1] is None:
             estimator.set_params(learning_rate=np.mean([fold["learning_rate"] for fold in folds]))
 
     def details(self, estimator: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from lightgbm.callback import EarlyStopException
 
@@ -40,6 +40,28 @@ class LightGBM(Booster):
         *("early_stopping_round", "early_stopping_rounds", "early_stopping", "n_iter_no_change"),
     )
     column_options = ("categorical_feature",)
+    synonyms = (
+        ("eta", "shrinkage_rate", "learning_rate"),
+        ("num_leaf", "max_leaves", "max_leaf", "max_leaf_nodes", "num_leaves"),
+        ("min_data_in_leaf", "min_data", "min_samples_leaf", "min_child_samples"),
+        ("min_sum_hessian_in_leaf", "min_sum_hessian", "min_hessian", "min_child_weight"),
+        ("min_gain_to_split", "min_split_gain"),
+        ("bagging_fraction", "sub_row", "bagging", "subsample"),
+        ("bagging_freq", "subsample_freq"),
+        ("feature_fraction", "sub_feature", "colsample_bytree"),
+        ("lambda_l1", "l1_regularization", "reg_alpha"),
+        ("lambda_l2", "lambda", "l2_regularization", "reg_lambda"),
+    )
+    to_sample_rows: ClassVar[Mapping[str, Any]] = {"subsample_freq": 1}
+
+    def can_sample_rows(self, estimator: Any) -> bool:
+        return "goss" not in map(str, self.params(estimator).values())
+
+    def device(self, estimator: Any) -> str:
+        params = self.params(estimator)
+        named: Sequence[int] = range(params["num_gpu"]) if params.get("num_gpu", 1) > 1 else ()
+        named = [params["gpu_device_id"]] if params.get("gpu_device_id", -1) >= 0 else named
+        return f"{self.setting(estimator, ('device_type', 'device'))[1]}:{list(named)}"
 
     def patience(self, estimator: Any, fit_params: Mapping[str, Any]) -> int | None:
         own = [one for one in fit_params.get("callbacks") or () if hasattr(one, "stopping_rounds")]

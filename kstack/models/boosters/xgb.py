@@ -35,6 +35,12 @@ class XGBoost(Booster):
     round_names = ("n_estimators",)
     patience_names = ("early_stopping_rounds",)
     column_options = ("monotone_constraints", "interaction_constraints")
+    synonyms = (
+        ("eta", "learning_rate"),
+        ("min_split_loss", "gamma"),
+        ("alpha", "reg_alpha"),
+        ("lambda", "reg_lambda"),
+    )
 
     def patience(self, estimator: Any, fit_params: Mapping[str, Any]) -> int | None:
         own = _own_stop(estimator)

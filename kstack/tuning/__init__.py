@@ -1,0 +1,1 @@
+"""Tuning a member with Optuna."""

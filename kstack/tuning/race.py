@@ -1,0 +1,197 @@
+"""Racing trials fold by fold.
+
+Folds run in whatever order keeps the cores busy. Verdicts do not: each trial is settled after the
+one before it, against the best so far, on its folds in order. So a study is the same on any number
+of cores, and after any kill.
+"""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import chain
+from math import isnan
+from typing import Any
+
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from kstack.combiners.base import Combiner
+from kstack.engine.ledger import Ledger
+from kstack.engine.level import fit_all
+from kstack.engine.member import MemberPlan
+from kstack.engine.run import plan_jobs
+from kstack.engine.unit import Unit
+from kstack.messages import KstackError
+from kstack.models.editing import edited
+from kstack.models.model import Model
+from kstack.tuning.judge import Judge, Standing
+from kstack.tuning.proposals import Proposal, Proposer, known_to
+
+
+@dataclass(eq=False)
+class Runner:
+    """One setting of the member."""
+
+    member: Model | Combiner
+    plan: MemberPlan
+    #: For each split, the units that the cache lacked.
+    laps: Sequence[Sequence[Unit]]
+    standings: dict[int, Standing] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    proposal: Proposal
+    #: Or why the setting cannot run.
+    runner: Runner | str
+    began: datetime
+
+
+class Race:
+    def __init__(
+        self, name: str, member: Model | Combiner, proposer: Proposer, judge: Judge, ledger: Ledger
+    ) -> None:
+        self.name, self.member, self.proposer = name, member, proposer
+        self.judge, self.ledger, self.pool = judge, ledger, ledger.session.pool
+        self.n_laps = len(judge.inputs.folds)
+        self._best: Runner | None = None
+        self._field: list[_Entry] = []
+
+    def runner(self, settings: Mapping[str, Any]) -> Runner:
+        """A setting, with what the cache has of it."""
+        member, inputs = edited(self.member, settings), self.judge.inputs
+        jobs = plan_jobs(self.name, member, inputs)
+        plan = MemberPlan(self.name, jobs, inputs.folds, self.ledger.session)
+        lacking = self.ledger.lacking(plan, plan.units)
+        laps = [[unit for unit in lacking if unit.fold == k] for k in range(self.n_laps)]
+        return Runner(member, plan, laps)
+
+    def finish(self, runners: Sequence[Runner], n_laps: int) -> list[Runner]:
+        """Run some settings on the first few splits, and return those that did not fail."""
+        units = [unit for one in runners for lap in one.laps[:n_laps] for unit in lap]
+        fit_all([unit for unit in units if self.ledger.wants(unit)], self.ledger, self.name)
+        return [one for one in runners if one.plan not in self.ledger.failed]
+
+    def run(
+        self, stored: Sequence[FrozenTrial], best: FrozenTrial | None, total: int, deadline: float
+    ) -> Iterator[FrozenTrial]:
+        """Yield the trials after those ``stored``, each as it is settled."""
+        history, more = list(stored), True
+        if best is not None:
+            reference = self.runner(self.proposer.replay(best))
+            self._best = next(iter(self.finish([reference], self.n_laps)), None)
+        units = self.runner({}).plan.units
+        self.pool.expect(units, times=total - len(history), seconds=deadline - time.monotonic())
+        # The member as given is always scored, since nothing can replace it otherwise.
+        while len(history) < total and (time.monotonic() < deadline or not history):
+            number = len(history) + len(self._field)
+            if self._field and (trial := self._settle(len(history))):
+                history.append(trial)
+                yield trial
+                continue
+            due, spare = self._wanted()
+            if more and number < total and known_to(number) <= len(history):
+                if len(due) < self.pool.size:
+                    more = self._enter(number, history)
+                    continue
+            elif not self._field:
+                break
+            left = max(deadline - time.monotonic(), 0) if history else 1
+            for unit, outcome in self.pool.step(chain(due, spare), left):
+                self.ledger.enter(unit, outcome)
+        self.pool.stop_all()
+
+    def _enter(self, number: int, history: Sequence[FrozenTrial]) -> bool:
+        """Add the next trial to the field, and say whether there was one."""
+        tried = [trial.params for trial in history] + [one.proposal.params for one in self._field]
+        proposal = (
+            self.proposer.propose(number, history, tried)
+            if number
+            else self.proposer.as_given(self.member)
+        )
+        if proposal is not None:
+            try:
+                runner: Runner | str = self.runner(proposal.settings)
+            except KstackError as error:
+                runner = str(error)
+            self._field.append(_Entry(proposal, runner, datetime.now()))
+        return proposal is not None
+
+    def _standing(self, runner: Runner, laps: int) -> Standing:
+        if laps not in runner.standings:
+            runner.standings[laps] = self.judge.standing(runner.plan, self.ledger.fits, laps)
+        return runner.standings[laps]
+
+    def _progress(self, runner: Runner) -> tuple[int, bool]:
+        """How many laps of a runner count so far, and whether it is out after them."""
+        for done, lap in enumerate(runner.laps):
+            if any(unit.key not in self.ledger.fits for unit in lap):
+                return done, False
+            laps = done + 1
+            best = self._best and laps < self.n_laps and self._standing(self._best, laps)
+            if best and self._standing(runner, laps).is_behind(best):
+                return laps, True
+        return self.n_laps, False
+
+    def _wanted(self) -> tuple[list[Unit], list[Unit]]:
+        """The units that a verdict waits for, and those that may be run in case they are needed."""
+        due: list[Unit] = []
+        spare: list[tuple[int, Unit]] = []
+        for place, entry in enumerate(self._field):
+            if isinstance(entry.runner, str):
+                continue
+            done, out = self._progress(entry.runner)
+            # Until there is a best, the first runner is it, and the others wait for it.
+            needed = done + 1 if self._best else 1 if place else self.n_laps
+            for number, lap in enumerate(() if out else entry.runner.laps):
+                for unit in filter(self.ledger.wants, lap):
+                    if number < needed:
+                        due.append(unit)
+                    else:
+                        spare.append((number - 2 * done, unit))
+        return due, [unit for _, unit in sorted(spare, key=lambda pair: pair[0])]
+
+    def _settle(self, number: int) -> FrozenTrial | None:
+        """The oldest trial in the field, if its verdict is in."""
+        entry = self._field[0]
+        runner, attrs, scores = entry.runner, dict(entry.proposal.user_attrs), {}
+        laps, out = (0, False) if isinstance(runner, str) else self._progress(runner)
+        state = TrialState.PRUNED if out else TrialState.COMPLETE
+        if isinstance(runner, str):
+            state, attrs["error"] = TrialState.FAIL, runner
+        elif not out and runner.plan in self.ledger.failed:
+            state, attrs["error"] = TrialState.FAIL, self.ledger.failed[runner.plan][1].cause
+        elif not out and laps < self.n_laps:
+            return None
+        else:
+            scores = {k - 1: self._estimate(runner, k) for k in range(1, laps + 1)}
+            if isnan(scores[laps - 1]):
+                state, attrs["error"], scores = TrialState.FAIL, "Its score is undefined.", {}
+            elif not out and self._beats_best(runner):
+                self._best, runner = runner, self._best or ""
+        del self._field[0]
+        if not isinstance(runner, str):
+            others = [self._best, *(one.runner for one in self._field)]
+            self.ledger.forget(runner.plan, [o.plan for o in others if isinstance(o, Runner)])
+        trial = create_trial(
+            state=state,
+            value=scores.get(laps - 1),
+            params=entry.proposal.params,
+            distributions=entry.proposal.distributions,
+            intermediate_values=scores,
+            user_attrs=attrs,
+        )
+        trial.number, trial.datetime_start = number, entry.began
+        return trial
+
+    def _beats_best(self, runner: Runner) -> bool:
+        own = self._standing(runner, self.n_laps)
+        return self._best is None or own.beats(self._standing(self._best, self.n_laps))
+
+    def _estimate(self, runner: Runner, laps: int) -> float:
+        """Its score on all the folds, if its gap to the best stays as it is after ``laps``."""
+        own = self._standing(runner, laps).score
+        if self._best is None or laps == self.n_laps:
+            return own
+        whole, part = (self._standing(self._best, k).score for k in (self.n_laps, laps))
+        return whole + own - part

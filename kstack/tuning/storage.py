@@ -1,0 +1,107 @@
+"""A study on disk: one Optuna journal file, which is only ever given finished trials."""
+
+import re
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import optuna
+from filelock import FileLock, Timeout
+from optuna import Study as Study
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+
+from kstack.messages import KstackError, notice
+
+FORMAT = 1
+_FOLDER = "studies"
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Keep Optuna from logging each step, and from calling its samplers' options experimental."""
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings(
+            action="ignore", category=optuna.exceptions.ExperimentalWarning
+        ):
+            yield
+    finally:
+        optuna.logging.set_verbosity(before)
+
+
+@contextmanager
+def open_study(
+    caches: Sequence[Path], identity: str, name: str, direction: str, about: Mapping[str, Any]
+) -> Iterator[tuple[Study, Path | None]]:
+    """The study with this identity, and its file. No other process adds to it meanwhile."""
+    if not caches:
+        yield _labelled(optuna.create_study(study_name=name, direction=direction), about), None
+        return
+    folder, ending = caches[0] / _FOLDER, f"-{identity[:16]}.log"
+    with disk_faults(folder):
+        folder.mkdir(exist_ok=True)
+        # The system frees this lock when its holder is killed, which Optuna's own it does not.
+        lock = FileLock(folder / f"{identity[:16]}.lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            notice(f"Waiting for another process that is tuning {name!r} in the same way.")
+            lock.acquire()
+    try:
+        with disk_faults(folder):
+            found = [file for cache in caches for file in (cache / _FOLDER).glob(f"*{ending}")]
+            file = folder / (found[0].name if found else re.sub(r"\W+", "_", name)[:30] + ending)
+            if found and found[0] != file:
+                shutil.copyfile(found[0], file)
+            study = _labelled(read_study(file, name, direction), about)
+        yield study, file
+    finally:
+        lock.release()
+
+
+def read_study(file: Path, name: str, direction: str) -> Study:
+    """Open a journal, less whatever a kill left of its last line, or begin one."""
+    Path(f"{file}.lock").unlink(missing_ok=True)
+    with file.open("ab+") as journal:
+        journal.seek(0)
+        journal.truncate(journal.read().rfind(b"\n") + 1)
+    try:
+        storage = JournalStorage(JournalFileBackend(str(file), JournalFileOpenLock(str(file))))
+        name = next(iter(optuna.get_all_study_names(storage)), name)
+        study = optuna.create_study(
+            storage=storage, study_name=name, direction=direction, load_if_exists=True
+        )
+    except (ValueError, KeyError, TypeError, AssertionError) as error:
+        raise KstackError(
+            f"The study {file} is damaged ({error!r}). Delete it and tune again: its fits are "
+            "still in the cache."
+        ) from error
+    if (version := study.user_attrs.get("format", FORMAT)) != FORMAT:
+        raise KstackError(
+            f"The study {file} has format {version}, and this kstack reads format {FORMAT}. "
+            "Upgrade kstack, or use another cache folder."
+        )
+    return study
+
+
+@contextmanager
+def disk_faults(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KstackError(
+            f"Cannot write the study in {path}: {error.strerror}. Free some space, and tune again. "
+            "Finished trials are kept."
+        ) from error
+
+
+def _labelled(study: Study, about: Mapping[str, Any]) -> Study:
+    for key, value in {"format": FORMAT, **about}.items():
+        if key not in study.user_attrs:
+            study.set_user_attr(key, value)
+    return study
