@@ -99,8 +99,10 @@ def test_members_that_cannot_predict_are_named_unless_they_have_no_weight(capsys
     stack.add_level({"mean": Average([1, 0, 0])}).run(keep_models=True).save("stack.kstack")
     loaded = kstack.load("stack.kstack", test=X_test[:7])
     assert_allclose(loaded.final.test, stack["ridge"].test[:7])
-    with pytest.raises(KstackError, match="does not predict these test rows"):
+    with pytest.raises(KstackError, match=r"pass data=\(X, X_test\)"):
         loaded.run()
+    with pytest.raises(KstackError, match="does not predict these test rows"):
+        loaded.remove("own").run()
 
 
 def test_a_saved_stack_submits_hidden_rows_in_another_process_with_no_fit():

@@ -14,13 +14,14 @@ import cloudpickle
 
 from kstack.engine.apply import fill_tests, problem_for
 from kstack.engine.fingerprint import UnreadableError, fingerprint
-from kstack.engine.layout import Layout
+from kstack.engine.layout import Layout, Member
 from kstack.engine.parcel import UNPICKLABLE, by_value
 from kstack.engine.run import Plan
 from kstack.exchange.sample import Sample
 from kstack.messages import KstackError, notice
 from kstack.models.model import Model
 from kstack.problem.files import written_atomically
+from kstack.problem.imported import Imported
 from kstack.problem.job import Fit
 from kstack.problem.predictions import Predictions
 from kstack.problem.types import FilePath
@@ -45,11 +46,11 @@ class Saved:
     def with_test(self, test: Any, final: str) -> "Saved":
         """The stack on other test rows, predicted by ``final`` and by what it needs."""
         problem = problem_for(self.plan.problem, test, "The test table", ids=True)
-        layout = self.plan.layout
-        for number, level in self.plan.layout:
-            emptied = {name: replace(one, test=None) for name, one in level.imports.items()}
-            layout = layout.with_members(number, emptied)
-        plan = replace(self.plan.with_layout(layout), problem=problem)
+        levels = (
+            replace(level, members={name: _untested(one) for name, one in level.members.items()})
+            for level in self.plan.layout.levels
+        )
+        plan = replace(self.plan.with_layout(Layout(tuple(levels))), problem=problem)
         results = {name: own.with_test(None, problem) for name, own in self.results.items()}
         results |= fill_tests(plan, results, [final])
         sample = None
@@ -58,6 +59,14 @@ class Saved:
             table[self.sample.id_column(ids.name)] = ids
             sample = replace(self.sample, table=table)
         return replace(self, plan=plan, results=results, sample=sample)
+
+
+def _untested(member: Member) -> Member:
+    """A member less what it holds for the old test rows, so that it cannot pass for the new."""
+    if isinstance(member, Imported):
+        return replace(member, test=None)
+    own_tables = member.data if isinstance(member, Model) else None
+    return replace(member, data=(own_tables[0], None)) if own_tables else member  # type: ignore[type-var]
 
 
 def save(saved: Saved, path: FilePath) -> None:
