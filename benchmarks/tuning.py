@@ -57,12 +57,12 @@ def race(table, seed, peer):
         options = {"metric": table.metric, "seed": seed, "cache": cache, "verbose": False}
         stack = Stack(train, target=table.target, **options).add_level({"m": booster(table, seed)})
         study = stack.tune("m", n_trials=TRIALS)
-        seconds = time.perf_counter() - start
-    ours = 1 - study.best_value if table.metric == "auc" else study.best_value
+        seconds, best, trials = time.perf_counter() - start, study.best_value, study.trials
+    ours = 1 - best if table.metric == "auc" else best
     errors, times = by_hand(table, train, stack.folds, seed, peer).T
     return {
         "seconds": seconds,
-        "folds a trial": np.mean([len(trial.intermediate_values) for trial in study.trials]),
+        "folds a trial": np.mean([len(trial.intermediate_values) for trial in trials]),
         "times faster": times[-1] / seconds,
         "error ratio": ours / errors.min(),
         "at equal time": ours / errors[times <= max(seconds, times[0])].min(),

@@ -1,5 +1,7 @@
 """The ``kstack`` command. Each subcommand imports what it needs, so that ``--help`` is instant."""
 
+import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -78,6 +80,13 @@ def main() -> None:
     default=[".kstack"],
     help="The cache folder. Given again, others to read.  [default: .kstack]",
 )
+@click.option(
+    "--time-limit",
+    type=click.FloatRange(0, min_open=True),
+    help="Seconds for the whole command. Run it again to carry on.",
+)
+@click.option("--report", type=_PATH, help="Also write a page of scores and pictures, as HTML.")
+@click.option("--dask", metavar="ADDRESS", help="Fit on the cluster of this Dask scheduler.")
 @_out_option
 def run(
     folder: Path,
@@ -87,28 +96,29 @@ def run(
     folds: str,
     team: Path | None,
     out: Path,
+    time_limit: float | None,
+    report: Path | None,
+    dask: str | None,
     **options: Any,
 ) -> None:
     """Fit the default recipe on a competition FOLDER and write a submission."""
-    from kstack import Stack, presets
+    began = time.monotonic()
+    from kstack import Stack, autopilot
+    from kstack.engine.cluster import connected
     from kstack.problem.files import check_writable
 
-    for path in (out, *([team / "file"] if team else [])):
+    for path in filter(None, (out, report, team and team / "file")):
         check_writable(path)
     cv = int(folds) if folds.isdecimal() else folds
-    stack = Stack.from_folder(folder, target=list(target) or None, cv=cv, **options)
-    own = presets.base_level(stack)
-    stack.add_level(own)
-    if team:
-        stack.add_predictions(team)
-        for name in [name for name in stack if name not in own and mode == "stacking"]:
-            if stack[name].covered.sum() < stack.folds.times_validated.astype(bool).sum():
-                notice(f"Leaving out {name!r}: it is from a blending run, and this one stacks.")
-                stack.remove(name)
-    _fit(stack, [name for name in stack if name not in own], mode, holdout, check=True)
-    if team:
-        stack.export(team)
+    with connected(dask) if dask else nullcontext():
+        stack = Stack.from_folder(folder, target=list(target) or None, cv=cv, **options)
+        limit = None if time_limit is None else autopilot.Limit(time_limit, began, bool(report))
+        own = autopilot.run_recipe(stack, mode, holdout, team, limit)
     _submit(stack, out)
+    if team and own:
+        stack.export(team)
+    if report:
+        stack.report(report)
 
 
 @main.command()
@@ -145,7 +155,7 @@ def blend(
     out: Path,
 ) -> None:
     """Blend prediction FILES, or folders of them, into a submission."""
-    from kstack import Stack
+    from kstack import Stack, autopilot
     from kstack.exchange.blending import read_labels
     from kstack.problem.files import check_writable
 
@@ -156,30 +166,18 @@ def blend(
         raise KstackError("There are no predictions to blend.")
     if len(stack.folds) == 1:
         notice("Some files are from a blending run, so the blend is fitted on their holdout alone.")
-    _submit(_fit(stack, imported, None, None, check=check), out)
-
-
-def _fit(
-    stack: "Stack", imported: list[str], mode: Any, holdout: float | None, *, check: bool
-) -> "Stack":
-    """Run the stack under the default top level, without imports that look in-sample."""
-    from kstack import presets
-    from kstack.problem.imported import IN_SAMPLE
-
-    stack.add_level(presets.top_level(stack, imported)).run(mode, holdout=holdout)
-    suspects = [n for n in imported if check and n in stack and IN_SAMPLE in stack[n].caveats]
-    for name in suspects:
-        notice(f"Leaving out {name!r}, which {IN_SAMPLE}. `kstack blend --no-check` keeps it.")
-        stack.remove(name)
-    return stack.run() if suspects else stack
+    autopilot.run_under_top(stack, imported, check=check)
+    _submit(stack, out)
 
 
 def _submit(stack: "Stack", out: Path) -> None:
+    from kstack.presets import choose
+
     board = stack.leaderboard()
     width = board["note"].str.len().max()
     formats = {"score": "{:.5f}".format, "std": "{:.5f}".format, "note": f"{{:{width}}}".format}
     click.echo(f"\n{board.to_string(formatters=formats, index_names=False)}\n")
-    stack.write_submission(out)
+    stack.write_submission(out, model=choose(stack))
 
 
 @main.command()

@@ -43,7 +43,12 @@ class Results:
 
     def __getitem__(self, name: str) -> Predictions:
         """A member's predictions and scores."""
-        self._plan.layout.number_of(name)
+        self._plan.whole.number_of(name)
+        if name not in self._plan.layout.numbers:
+            raise KstackError(
+                f"The last run had no time for {name!r}, or for what it needs. Call run() with a "
+                "longer time_limit, or with none."
+            )
         if name not in self._results:
             raise KstackError(
                 f"{name!r} has no results for the stack as it is now. Call run(); it fits only "

@@ -73,7 +73,7 @@ LAYERS = [
     {"exchange", "report", "tuning"},
     {"results"},
     {"stack"},
-    {"cli", "presets", "estimators", "__init__", "__main__"},
+    {"cli", "autopilot", "presets", "estimators", "__init__", "__main__"},
 ]
 HOMES = {"diskcache": "engine", "joblib": "engine", "optuna": "tuning", "matplotlib": "report"}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from joblib import parallel_config
 
-from kstack.engine.unit import Outcome, Unit, perform
+from kstack.engine.unit import Failure, Outcome, Unit, perform
 from kstack.engine.venue import Elsewhere, Order, carry_out
 from kstack.messages import KstackError
 from kstack.version import __version__
@@ -43,7 +43,7 @@ class Cluster(Elsewhere):
         super().__init__()
         self._client = client
         self._executor = client.get_executor(pure=False)
-        self._checked = False
+        self._checked = self._paused_manager = False
 
     def size(self) -> int:
         """How many units it can run at once, as of now."""
@@ -71,6 +71,10 @@ class Cluster(Elsewhere):
         self._checked = True
 
     def send(self, table: Any) -> Any:
+        if self._client.amm.running():
+            # Dask's memory manager would drop a worker's copy between two of its units.
+            self._client.amm.stop()
+            self._paused_manager = True
         # To every worker, so that losing one loses no table.
         return self._client.scatter([table], broadcast=True, hash=False)[0]
 
@@ -84,7 +88,9 @@ class Cluster(Elsewhere):
 
         try:
             return super().outcome(future, unit)
-        except (CancelledError, KilledWorker) as error:
+        except KilledWorker:
+            return Failure("It killed each worker that tried it: a crash, or a lack of memory.")
+        except CancelledError as error:  # Every copy of a table was lost.
             raise BrokenExecutor from error
 
     def stop(self, future: Future[Any]) -> None:
@@ -93,6 +99,8 @@ class Cluster(Elsewhere):
     def close(self, *, interrupted: bool) -> None:
         self._executor.shutdown(wait=False)
         self.sent.clear()
+        if self._paused_manager and self._client.status == "running":
+            self._client.amm.start()
 
 
 def _work(packed: bytes, tables: Sequence[Any]) -> Outcome | None:

@@ -1,4 +1,4 @@
-"""The cores and GPUs of this machine."""
+"""The cores, memory and GPUs of this machine."""
 
 import os
 import shutil
@@ -7,6 +7,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+import psutil
 from joblib import cpu_count, effective_n_jobs
 from threadpoolctl import ThreadpoolController
 
@@ -40,6 +41,11 @@ def thread_pools() -> Any:
 def _controller(n_modules: int) -> Any:
     # Finding the thread pools takes milliseconds, and only an import can add one.
     return ThreadpoolController()
+
+
+def total_memory() -> int:
+    """This machine's memory and swap, in bytes."""
+    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
 
 
 def visible_gpus() -> list[str]:

@@ -16,13 +16,19 @@ from kstack.problem.job import Job
 from kstack.problem.predictions import Predictions
 
 
+class MemberError(KstackError):
+    """Some members failed, and the rest of their level finished."""
+
+    #: By name.
+    causes: Mapping[str, str]
+
+
 @dataclass(frozen=True)
 class LevelResult:
     finished: dict[str, Predictions]
     #: The members that there was no time for.
     skipped: Sequence[str]
-    #: It names the members that failed.
-    error: KstackError | None
+    error: MemberError | None
 
 
 def run_level(
@@ -100,7 +106,7 @@ def _finish(plan: MemberPlan, job: Job, ledger: Ledger, inputs: Inputs) -> Predi
     return assemble(plan.name, plan.harvests(ledger.fits), inputs, fitted=fitted, notes=notes)
 
 
-def _error(ledger: Ledger, inputs: Inputs, n_finished: int) -> KstackError | None:
+def _error(ledger: Ledger, inputs: Inputs, n_finished: int) -> MemberError | None:
     if not ledger.failed:
         return None
     lines = []
@@ -110,7 +116,8 @@ def _error(ledger: Ledger, inputs: Inputs, n_finished: int) -> KstackError | Non
             place += f" of target {unit.job.target.name!r}"
         lines.append(f"Member {plan.name!r} failed on {place}: {failure.cause}")
     kept = f"{count(n_finished, 'other member')} finished and will be kept. " * bool(n_finished)
-    error = KstackError("\n".join([*lines, f"{kept}Mend or remove what failed, and run again."]))
+    error = MemberError("\n".join([*lines, f"{kept}Mend or remove what failed, and run again."]))
+    error.causes = {plan.name: failure.cause for plan, (_, failure) in ledger.failed.items()}
     for plan, (_, failure) in ledger.failed.items():
         if failure.traceback:
             error.add_note(f"\nIn {plan.name!r}:\n{failure.traceback}")

@@ -104,7 +104,7 @@ def _work(packed: bytes, handles: Sequence[Handle], folder: str) -> Outcome | No
 
 
 def _new_worker(device: str | None) -> Any:
-    env = _ONE_THREAD if device is None else {"CUDA_VISIBLE_DEVICES": device}
+    env = _ONE_THREAD if device is None else {"CUDA_VISIBLE_DEVICES": device} if device else {}
     return ProcessPoolExecutor(
         1, timeout=_IDLE_SECONDS, initializer=_serve, initargs=(os.getpid(),), env=env
     )

@@ -13,6 +13,7 @@ from kstack.combiners import job as combiners
 from kstack.combiners.base import Combiner
 from kstack.engine.layout import Layout
 from kstack.engine.level import run_level
+from kstack.engine.limits import check_memory
 from kstack.engine.session import Session
 from kstack.messages import KstackError, notice, some, suggest
 from kstack.models import planning
@@ -110,6 +111,7 @@ class Plan:
                 results[name] = member.on(inputs.folds, self.problem)
             if number < len(self.layout):
                 results |= _stand_ins(planned[-1], inputs)
+        check_memory(planned, self.problem, self.first_folds)
         return planned
 
     def run(

@@ -26,7 +26,7 @@ class Order:
     unit: Unit
     threads: int
     config: dict[str, Any]
-    #: The one GPU that its process may see.
+    #: For a unit on a GPU, those that its process may see; empty if they could not be listed.
     device: str | None = None
 
 

@@ -58,6 +58,10 @@ class EstimatorJob(Job):
         outputs = len(self.target.labels) if self.target.task == "multiclass" else 1
         return settings.guess_seconds(self.recipe.estimator, n_rows, self.X.shape[1], outputs)
 
+    def table_bytes(self) -> int:
+        dense = isinstance(self.X, pd.DataFrame) and not takes_raw_table(self.recipe.estimator)
+        return int(4 * self.X.size) if dense else 0
+
     @cached_property
     def gains_from_threads(self) -> bool:
         return settings.gains_from_threads(self.recipe.estimator)

@@ -75,6 +75,10 @@ class Job(ABC):
         """A rough guess at the seconds of one fit on one core."""
         return 0.0
 
+    def table_bytes(self) -> int:
+        """The least memory that a fit needs for its table."""
+        return 0
+
     def could_give(self, fit: Fit, n_valid: int) -> bool:
         """Whether a stored fit has the shapes that one of this job's would."""
         width = (len(self.target.labels),) if self.target.task == "multiclass" else ()

@@ -1,0 +1,24 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from kstack import KstackError, Model
+from tests.helpers import quiet_stack
+
+
+def test_predictions_that_no_memory_could_hold_are_refused_before_any_fit():
+    y = np.arange(100_000) % 2000
+    stack = quiet_stack(y[:, None], np.zeros((2_000_000, 1)), target=y, metric="logloss")
+    with pytest.raises(KstackError, match=r"predictions of level 1 would take 80,\d+ GB.*fewer"):
+        stack.add_level([Model(LogisticRegression(), seeds=1000)]).run()
+
+
+def test_a_sparse_frame_that_is_too_large_to_make_dense_is_refused(monkeypatch):
+    monkeypatch.setattr("kstack.engine.limits.total_memory", lambda: 10**7)
+    matrix = sparse.random(20_000, 200, 0.001, random_state=0)
+    y = np.arange(20_000) / 7
+    with pytest.raises(KstackError, match=r"once it is dense.*to_coo"):
+        quiet_stack(pd.DataFrame.sparse.from_spmatrix(matrix), target=y).add_level([Ridge()]).run()
+    assert quiet_stack(matrix, target=y).add_level([Ridge()]).run().final.covered.all()
