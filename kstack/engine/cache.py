@@ -14,7 +14,7 @@ from typing import Any, Self, get_args
 
 import numpy as np
 
-from kstack.engine.store import DATABASE, Store
+from kstack.engine.store import BorrowedStore, Store, holds_a_store
 from kstack.messages import KstackError, suggest
 from kstack.problem.job import Fit
 from kstack.problem.types import Kind
@@ -46,15 +46,16 @@ class Cache:
 
     def __init__(self, folder: Path, *others: Path, create: bool = True) -> None:
         for one in others if create else (folder, *others):
-            if not (one / DATABASE).is_file():
+            if not holds_a_store(one):
                 raise KstackError(f"There is no kstack cache in {one}. Check cache= (--cache).")
         with ExitStack() as opened:
-            self._store, *self._others = (
-                opened.enter_context(closing(Store(one, borrowed=k > 0)))
-                for k, one in enumerate((folder, *others))
-            )
-            for store in (self._store, *self._others):
+            self._store = opened.enter_context(closing(Store(folder)))
+            borrowed = (opened.enter_context(closing(BorrowedStore(one))) for one in others)
+            self._stores: list[Store | BorrowedStore] = [self._store, *borrowed]
+            for store in self._stores:
                 _check_format(store)
+            if self._store.get("format") is None:
+                self._store.set("format", b"%d" % FORMAT)
             self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
@@ -66,7 +67,7 @@ class Cache:
     def load(self, key: str) -> Fit | None:
         """The fit under ``key``, or None. Raises `DamagedError` if no copy of it is whole."""
         damage = None
-        for store in (self._store, *self._others):
+        for store in self._stores:
             if (value := store.get(_FIT + key)) is None:
                 continue
             try:
@@ -97,7 +98,7 @@ class Cache:
 
     def last_run(self, member: str) -> dict[str, Any] | None:
         """What a member of this name was at its last run. It only ever explains, or lists."""
-        for store in (self._store, *self._others):
+        for store in self._stores:
             with suppress(DamagedError):
                 return _unseal(_MEMBER + member, store.get(_MEMBER + member) or b"")[0]
         return None
@@ -156,19 +157,28 @@ class Cache:
         return doomed
 
 
+def load_json(text: bytes) -> Any:
+    """JSON that may have come from anyone. Raises ValueError unless it is safe to use and print."""
+    try:
+        # Writing it again finds NaN, numbers too large for a float, and text that is not Unicode.
+        json.dumps(json.loads(text, parse_int=float), allow_nan=False, ensure_ascii=False).encode()
+        return json.loads(text)
+    except RecursionError as error:
+        raise ValueError("its JSON is nested too deeply") from error
+
+
 def _seal(key: str, header: dict[str, Any], payload: bytes = b"") -> bytes:
     body = json.dumps({"format": FORMAT, **header}).encode() + b"\n" + payload
     return _checksum(key, body) + body
 
 
-def _check_format(store: Store) -> None:
-    version = store.get("format")
-    if version is None:
-        store.set("format", b"%d" % FORMAT)
-    elif version != b"%d" % FORMAT:
+def _check_format(store: Store | BorrowedStore) -> None:
+    # Anything but a number is damage, and does no harm: each entry states its own format too.
+    version = (store.get("format") or b"")[:20]
+    if version.isdigit() and int(version) != FORMAT:
         raise KstackError(
-            f"The cache {store.folder} has format {version[:20].decode(errors='replace')!r}, and "
-            f"this kstack reads format {FORMAT}. Upgrade kstack, or use another folder."
+            f"The cache {store.folder} has format {version.decode()!r}, and this kstack reads "
+            f"format {FORMAT}. Upgrade kstack, or use another folder."
         )
 
 
@@ -185,8 +195,8 @@ def _unseal(key: str, value: bytes) -> tuple[dict[str, Any], bytes]:
         raise DamagedError
     text, _, payload = body.partition(b"\n")
     try:
-        header = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        header = load_json(text)
+    except ValueError as error:
         raise DamagedError from error
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise DamagedError
@@ -201,5 +211,8 @@ def _unpack(header: dict[str, Any], payload: bytes) -> Fit:
         np.isfinite(valid).all() and np.isfinite(test).all()
     ):
         raise DamagedError
-    threshold, seconds = float(header["threshold"]), float(header["seconds"])
-    return Fit(valid, test, header["kind"], threshold, dict(header["details"]), seconds)
+    details, threshold, seconds = dict(header["details"]), header["threshold"], header["seconds"]
+    numbers = [threshold, seconds, *(value for name, value in details.items() if name != "weights")]
+    if not all(isinstance(one, int | float) for one in numbers + details.get("weights", [])):
+        raise DamagedError
+    return Fit(valid, test, header["kind"], float(threshold), details, float(seconds))
