@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from kstack.exchange.folder import Download, implied_metric
-from kstack.exchange.format import read_file
+from kstack.exchange.format import read_rows
 from kstack.exchange.inspection import shared_folds
 from kstack.exchange.sample import Sample
 from kstack.exchange.sources import Found, find_sources
@@ -76,5 +76,5 @@ def _test_ids(found: Found) -> Any:
         return None
     for source in found.sources:
         if source.header is not None:
-            return read_file(source.path, source.header).test_ids.to_pylist() or None
+            return read_rows(source.path).test_ids.to_pylist() or None
     return None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kstack.engine.layout import Layout, Member
-from kstack.exchange.format import PredictionFile, write_file
+from kstack.exchange.format import FileRows, PredictionFile, write_file
 from kstack.exchange.joining import Joins
 from kstack.models.anatomy import describe
 from kstack.models.model import Model
@@ -32,7 +32,7 @@ def export(
         file = _contents(predictions, layout[level].members[name], level, author or _user(), joins)
         # Named by its content, so that different predictions never overwrite each other.
         digest = sha256(json.dumps(file.header).encode())
-        for array in (file.oof, file.test, *file.roles):
+        for array in (file.oof, file.test, *file.rows.roles):
             digest.update(array.tobytes())
         parts = _plain(file.header["author"]), _plain(file.header["name"]), digest.hexdigest()[:8]
         paths.append(Path(folder, f"{'-'.join(parts)}.parquet").expanduser())
@@ -72,9 +72,8 @@ def _contents(
     roles = [] if folds is None else [one[rows] for one in folds.roles(problem.n_rows)]
     test = oof[:0] if own.test is None else own.test
     test_ids = joins.train.texts[:0] if joins.test is None else joins.test.texts
-    return PredictionFile(
-        header, joins.train.texts.take(rows), narrow(oof)[rows], roles, test_ids, narrow(test)
-    )
+    own_rows = FileRows(joins.train.texts.take(rows), test_ids, roles)
+    return PredictionFile(header, own_rows, narrow(oof)[rows], narrow(test))
 
 
 def _plain(text: str) -> str:

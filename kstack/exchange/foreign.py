@@ -6,23 +6,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kstack.exchange.extras import (
+    FOLD_COLUMNS,
+    as_numbers,
+    as_target,
+    without_extras,
+    without_truth,
+)
 from kstack.exchange.sample import class_columns
 from kstack.exchange.scales import read_scale
 from kstack.exchange.sheets import Sheet
-from kstack.exchange.sources import is_oof, model_name, words
+from kstack.exchange.sources import is_oof, model_name
 from kstack.messages import KstackError, notice, some, suggest
 from kstack.problem.files import find_column
 from kstack.problem.folds import TRAINING, VALIDATION, PackedFolds
-from kstack.problem.ids import text_of
 from kstack.problem.imported import Imported
 from kstack.problem.kinds import narrow
 from kstack.problem.problem import Problem
-from kstack.problem.tables import recode
-from kstack.problem.target import Target
 from kstack.problem.types import Array
-
-_FOLD_COLUMNS = ("fold", "kfold", "folds", "fold_id", "cv_fold")
-_TRUTH_WORDS = {"y", "target", "label", "true", "truth", "actual"}
 
 
 def read_foreign(
@@ -36,11 +37,11 @@ def read_foreign(
 ) -> list[Imported]:
     """One member, or one for each model of a wide table."""
     table = oof.table
-    fold_column = next((c for c in table if str(c).lower() in _FOLD_COLUMNS), None)
+    fold_column = next((c for c in table if str(c).lower() in FOLD_COLUMNS), None)
     folds = None if fold_column is None else _folds(table[fold_column])
     if column is None:
-        table = _without_extras(
-            _without_truth(
+        table = without_extras(
+            without_truth(
                 table.drop(columns=[] if fold_column is None else fold_column),
                 oof.origin,
                 problem,
@@ -92,90 +93,12 @@ def _folds(column: pd.Series) -> PackedFolds | None:
     return PackedFolds.of([np.where(codes == k, VALIDATION, TRAINING) for k in range(len(names))])
 
 
-def _as_target(column: pd.Series, target: Target) -> Array | None:
-    """A column in the form of `Target.y`, with NaN for its gaps, if it could be the target."""
-    if target.task == "regression":
-        return _numbers(column)
-    if any(part.nunique() > len(target.labels) for part in (column.iloc[:1000], column)):
-        return None
-    codes = recode(column, pd.Index([text_of(label) for label in target.labels]))
-    if (codes[column.notna()] >= 0).all():
-        return np.where(codes < 0, np.nan, codes)
-    numbers = _numbers(column)  # The labels may have been numbered from 0.
-    return (
-        numbers
-        if numbers is not None and column.dropna().isin(range(len(target.labels))).all()
-        else None
-    )
-
-
-def _numbers(column: pd.Series) -> Array | None:
-    if column.dtype == np.float32:
-        return column.to_numpy()
-    numbers = pd.to_numeric(column, errors="coerce")
-    return numbers.to_numpy(float, na_value=np.nan) if numbers.count() == column.count() else None
-
-
-def _forms_of(target: Target) -> list[Array]:
-    """The target as people save it beside their predictions."""
-    y = target.y
-    if target.task != "regression" or y.min() < 0:
-        return [y]
-    return [y, np.log1p(y), *([np.log(y)] if y.min() > 0 else [])]
-
-
-def _without_extras(table: pd.DataFrame, problem: Problem) -> pd.DataFrame:
-    """Drop what often rides along with predictions: folds, features and hard labels."""
-    features = problem.X.columns if isinstance(problem.X, pd.DataFrame) else ()
-    target, needed = problem.targets[0], max(1, len(problem.columns))
-    named = [name for name in table if isinstance(name, str)]
-    extras: list[Any] = [n for n in named if n.lower() in _FOLD_COLUMNS or n in features]
-    if table.shape[1] - len(extras) >= needed:
-        table = table.drop(columns=extras)
-    if problem.task == "regression" or table.shape[1] <= needed:
-        return table
-    labels = [name for name, column in table.items() if _as_target(column, target) is not None]
-    return table.drop(columns=labels) if table.shape[1] - len(labels) >= needed else table
-
-
-def _without_truth(table: pd.DataFrame, origin: str, problem: Problem, check: bool) -> pd.DataFrame:
-    """Drop copies of the target. A column named like it is the truth only if it equals it."""
-    truths, suspects = [], []
-    for name, column in table.items():
-        known = column.notna().to_numpy()
-        for target in problem.targets:
-            if not known.any() or (values := _as_target(column, target)) is None:
-                continue
-            agreement = max(
-                np.mean(np.abs(values - y)[known] <= 1e-3 * y.std()) for y in _forms_of(target)
-            )
-            named = (
-                str(name).casefold() == target.name.casefold() or set(words(name)) <= _TRUTH_WORDS
-            )
-            if agreement == 1:
-                truths.append(name)
-            elif named and (
-                target.task != "regression" or np.isin(values[known], target.y).mean() > 0.9
-            ):
-                suspects.append((name, round((1 - agreement) * known.sum())))
-    table = table.drop(columns=truths)
-    if truths and table.shape[1] == 0:
-        raise KstackError(f"{origin} holds the target itself, and no predictions of it.")
-    if suspects and table.shape[1] > len(suspects):
-        if check:
-            raise KstackError(
-                f"The column {suspects[0][0]!r} of {origin} differs from the target in "
-                f"{suspects[0][1]:,} rows. Its rows are misaligned, or it was made with other "
-                "labels. If that column is a prediction, pick the one to import with column=."
-            )
-        return table.drop(columns=[name for name, _ in suspects])
-    return table
-
-
 def _models(table: pd.DataFrame, origin: str, problem: Problem) -> dict[str, Array]:
     """Each model's predictions, by its name within the table."""
     target, wanted = problem.targets[0], problem.columns
-    numeric = {name: values for name, one in table.items() if (values := _numbers(one)) is not None}
+    numeric = {
+        name: values for name, one in table.items() if (values := as_numbers(one)) is not None
+    }
     if (
         problem.task != "regression"
         and len(problem.targets) == 1
@@ -183,13 +106,20 @@ def _models(table: pd.DataFrame, origin: str, problem: Problem) -> dict[str, Arr
     ):
         # Perhaps labels, and not probabilities.
         for name, one in table.items():
-            if len(numeric.keys() - {name}) == 0 and (codes := _as_target(one, target)) is not None:
+            if len(numeric.keys() - {name}) == 0 and (codes := as_target(one, target)) is not None:
                 picks = np.where(
                     np.isnan(codes)[:, None],
                     np.nan,
                     codes[:, None] == np.arange(len(target.labels)),
                 )
                 return {str(name): picks if wanted else picks[:, 1]}
+    for name, one in table.drop(columns=list(numeric)).items():
+        stray = one[pd.to_numeric(one, errors="coerce").isna()].dropna()
+        if len(stray) < one.count() / 10:
+            raise KstackError(
+                f"The column {name!r} of {origin} holds numbers, but also text "
+                f"({some(stray.unique(), 3)}). Mend those cells, or pick others with column=."
+            )
     names = list(numeric)
     if problem.task == "binary" and not wanted and len(names) == 2:
         total = numeric[names[0]] + numeric[names[1]]
@@ -235,7 +165,7 @@ def _test_halves(
     models: dict[str, Array], columns: list[Any], test: Sheet, problem: Problem
 ) -> dict[str, Array | None]:
     table = test.table.dropna(axis=1, how="all")
-    table = table[columns] if set(columns) <= set(table) else _without_extras(table, problem)
+    table = table[columns] if set(columns) <= set(table) else without_extras(table, problem)
     if (
         len(models) == 1
         and (answer := find_column(table.columns, problem.targets[0].name)) is not None

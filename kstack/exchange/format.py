@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kstack.engine.cache import load_json
 from kstack.messages import KstackError
 from kstack.problem.files import written_atomically
 from kstack.problem.folds import VALIDATION
@@ -31,16 +32,23 @@ _OPTIONAL = {
 
 
 @dataclass(frozen=True)
+class FileRows:
+    """The rows of a file, in its own order. Ids are Arrow strings."""
+
+    ids: Any
+    test_ids: Any
+    #: For each split, what each training row is to it.
+    roles: Sequence[Array]
+
+
+@dataclass(frozen=True)
 class PredictionFile:
-    """A file's contents, in its own row order. Ids are Arrow strings."""
+    """A file's contents."""
 
     header: dict[str, Any]
-    ids: Any
+    rows: FileRows
     #: 1-D, or with a column for each of the header's ``columns``.
     oof: Array
-    #: For each split, what each row is to it.
-    roles: Sequence[Array]
-    test_ids: Any
     test: Array
 
 
@@ -49,16 +57,17 @@ def value_columns(header: dict[str, Any]) -> list[str]:
 
 
 def write_file(file: PredictionFile, path: Path) -> None:
-    n_train, n_test = len(file.ids), len(file.test_ids)
+    rows = file.rows
+    n_train, n_test = len(rows.ids), len(rows.test_ids)
     fold = np.full(n_train + n_test, -1, np.int16)
-    for number, own in reversed(list(enumerate(file.roles))):
+    for number, own in reversed(list(enumerate(rows.roles))):
         fold[:n_train][own == VALIDATION] = number
     values = np.concatenate([file.oof, file.test]).reshape(len(fold), -1)
     splits = {
-        f"split_{k}": np.append(own, np.zeros(n_test, np.int8)) for k, own in enumerate(file.roles)
+        f"split_{k}": np.append(own, np.zeros(n_test, np.int8)) for k, own in enumerate(rows.roles)
     }
     columns = {
-        "id": pa.concat_arrays([file.ids, file.test_ids]),
+        "id": pa.concat_arrays([rows.ids, rows.test_ids]),
         "part": pa.array(["oof", "test"]).take(np.repeat([0, 1], [n_train, n_test])),
         "fold": fold,
         **dict(zip(value_columns(file.header), values.T, strict=True)),
@@ -78,7 +87,7 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
         text = (pq.read_schema(path).metadata or {}).get(_KEY)
         if text is None:
             return None
-        header = json.loads(text)
+        header = load_json(text)
         version = header.get("format") if isinstance(header, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise KstackError(
@@ -104,35 +113,54 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
         return {**header, "columns": [str(name) for name in header["columns"]]}
 
 
-def read_file(path: Path, header: dict[str, Any]) -> PredictionFile:
+def read_rows(path: Path) -> FileRows:
+    """A file's ids and splits, without its predictions."""
     with _reading(path):
-        with pq.ParquetFile(
-            path, read_dictionary=["part"], page_checksum_verification=True
-        ) as file:
-            names = file.schema_arrow.names
-            splits = [name for name in names if name.startswith("split_")]
-            wanted = ["id", "part", *value_columns(header), *splits]
-            if missing := [name for name in wanted if name not in names]:
-                raise ValueError(f"it has no column {missing[0]!r}")
-            table = file.read(wanted)
-        oof, test = (_part(table, name) for name in ("oof", "test"))
-        if oof.num_rows == 0 or oof.num_rows + test.num_rows != table.num_rows:
-            raise ValueError("its column 'part' must hold 'oof', and otherwise only 'test'")
-        roles = [oof[name].cast(pa.int8()).fill_null(0).to_numpy() for name in splits]
-        if any(own.min() < 0 or own.max() > VALIDATION for own in roles):
-            raise ValueError("its split columns must hold 0, 1 or 2")
+        return _rows(*_halves(path, []))
 
-        def ids(part: Any) -> Any:
-            return part["id"].cast(pa.string()).combine_chunks()
 
-        def values(part: Any) -> Array:
-            columns = [part[name] for name in value_columns(header)]
-            floats = [
-                (c if c.type == pa.float32() else c.cast(pa.float64())).to_numpy() for c in columns
-            ]
-            return np.column_stack(floats) if header["columns"] else np.asarray(floats[0])
+def read_file(path: Path, header: dict[str, Any]) -> PredictionFile:
+    def values(part: Any) -> Array:
+        columns = [part[name] for name in value_columns(header)]
+        floats = [
+            (c if c.type == pa.float32() else c.cast(pa.float64())).to_numpy() for c in columns
+        ]
+        return np.column_stack(floats) if header["columns"] else np.asarray(floats[0])
 
-        return PredictionFile(header, ids(oof), values(oof), roles, ids(test), values(test))
+    with _reading(path):
+        oof, test = _halves(path, value_columns(header))
+        return PredictionFile(header, _rows(oof, test), values(oof), values(test))
+
+
+def _halves(path: Path, columns: Sequence[str]) -> tuple[Any, Any]:
+    """The training rows and the test rows, with their ids, their splits and ``columns``."""
+    with pq.ParquetFile(path, read_dictionary=["part"], page_checksum_verification=True) as file:
+        names = file.schema_arrow.names
+        wanted = ["id", "part", *columns, *filter(_is_split, names)]
+        if missing := [name for name in wanted if name not in names]:
+            raise ValueError(f"it has no column {missing[0]!r}")
+        table = file.read(wanted)
+    oof, test = (_part(table, name) for name in ("oof", "test"))
+    if oof.num_rows == 0 or oof.num_rows + test.num_rows != table.num_rows:
+        raise ValueError("its column 'part' must hold 'oof', and otherwise only 'test'")
+    return oof, test
+
+
+def _rows(oof: Any, test: Any) -> FileRows:
+    splits = filter(_is_split, oof.column_names)
+    roles = [oof[name].cast(pa.int8()).fill_null(0).to_numpy() for name in splits]
+    if any(own.min() < 0 or own.max() > VALIDATION for own in roles):
+        raise ValueError("its split columns must hold 0, 1 or 2")
+    ids, test_ids = (part["id"].cast(pa.string()).combine_chunks() for part in (oof, test))
+    for own in (ids, test_ids):
+        own.validate(full=True)  # Parquet does not check that text is UTF-8.
+        if own.null_count:
+            raise ValueError("it has rows without an id")
+    return FileRows(ids, test_ids, roles)
+
+
+def _is_split(name: str) -> bool:
+    return name.startswith("split_")
 
 
 def _part(table: Any, name: str) -> Any:
@@ -153,7 +181,6 @@ def _reading(path: Path) -> Iterator[None]:
         ValueError,
         KeyError,
         AttributeError,
-        RecursionError,
     ) as error:
         raise KstackError(
             f"{path} is damaged or cut short ({str(error).strip()}). If it is still syncing, "

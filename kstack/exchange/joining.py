@@ -53,8 +53,6 @@ class Join:
 
     def rows(self, texts: Any, origin: str) -> Rows:
         """As `find`, for a file that must name each row at most once."""
-        if texts.null_count:
-            raise KstackError(f"{origin} has {count(texts.null_count, 'row')} without an id.")
         rows = self.find(texts)
         times = np.bincount(rows + 1, minlength=len(self.ids) + 1)[1:]
         if times.max() > 1:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kstack.exchange.format import PredictionFile, read_file, read_metadata
+from kstack.exchange.format import FileRows, PredictionFile, read_file, read_metadata, read_rows
 from kstack.exchange.joining import Joins
 from kstack.messages import KstackError, count, some
 from kstack.problem.files import PARQUET
@@ -31,7 +31,7 @@ def read_native(path: Path, header: dict[str, Any], joins: Joins, check: bool) -
 
     oof, test = joins.train.place(ordered(file.oof), rows), None
     if joins.test is not None and len(file.test):
-        test = joins.test.place(ordered(file.test), joins.test.rows(file.test_ids, str(path)))
+        test = joins.test.place(ordered(file.test), joins.test.rows(file.rows.test_ids, str(path)))
     threshold = float(header.get("threshold", 0.0 if header["kind"] == "margin" else 0.5))
     if problem.task == "binary" and header.get("classes", [])[::-1] == _labels(problem):
         # Labels that are numbers for one side and text for the other may sort the other way.
@@ -41,7 +41,7 @@ def read_native(path: Path, header: dict[str, Any], joins: Joins, check: bool) -
             None if test is None else whole - test,
             whole - threshold,
         )
-    roles = _placed_roles(file, rows, joins)
+    roles = _placed_roles(file.rows, rows, joins)
     return Imported(
         name=f"{header['author']}/{header['name']}",
         origin=str(path),
@@ -67,13 +67,12 @@ def folds_from(cv: Any, problem: Problem, seed: int) -> Folds:
     if not path.is_file():
         raise KstackError(f"cv= names {cv}, which is not a file. Name one prediction file.")
     header = read_metadata(path) if path.suffix.lower() in PARQUET else None
-    file = None if header is None else read_file(path, header)
-    if file is None or not file.roles:
+    if header is None or not (file := read_rows(path)).roles:
         raise KstackError(
             f"{path} holds no folds that kstack can adopt. Use a file from export(), or pass a "
             "fold number for each training row."
         )
-    rows = _match_rows(path, file, joins, check=False)
+    rows = joins.train.rows(file.ids, str(path))
     if len(lacking := np.setdiff1d(np.arange(problem.n_rows), rows)):
         raise KstackError(
             f"{path} lacks {len(lacking):,} of the {count(problem.n_rows, 'training id')} "
@@ -82,7 +81,7 @@ def folds_from(cv: Any, problem: Problem, seed: int) -> Folds:
     roles = _placed_roles(file, rows, joins)
     splits = [(np.flatnonzero(own == TRAINING), np.flatnonzero(own == VALIDATION)) for own in roles]
     folds = make_folds(splits, problem, seed)
-    if file.header.get("forward") and not folds.forward:
+    if header.get("forward") and not folds.forward:
         # A file of forward splits is in time order, which this table is not.
         return Folds(
             folds.splits, folds.n_rows, times=joins.train.place(np.arange(len(rows)), rows, 0)
@@ -90,7 +89,7 @@ def folds_from(cv: Any, problem: Problem, seed: int) -> Folds:
     return folds
 
 
-def _placed_roles(file: PredictionFile, rows: Rows, joins: Joins) -> list[Array]:
+def _placed_roles(file: FileRows, rows: Rows, joins: Joins) -> list[Array]:
     return [joins.train.place(own, rows, 0) for own in file.roles]
 
 
@@ -123,13 +122,14 @@ def _match_columns(
 
 
 def _match_rows(path: Path, file: PredictionFile, joins: Joins, check: bool) -> Rows:
-    rows = joins.train.rows(file.ids, str(path))
+    rows = joins.train.rows(file.rows.ids, str(path))
     if not check:
         return rows
     if (unknown := rows < 0).any():
+        examples = file.rows.ids.filter(unknown)[:3].to_pylist()
         raise KstackError(
             f"{path} has {count(unknown.sum(), 'training id')} that this stack lacks "
-            f"({some(file.ids.filter(unknown)[:3].to_pylist())}), so its labels cannot be checked. "
+            f"({some(examples)}), so its labels cannot be checked. "
             f"{_ANOTHER_VERSION} check=False takes the rows that they share."
         )
     if file.header.get("labels_digest") not in (None, joins.labels_digest(rows)):

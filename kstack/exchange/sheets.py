@@ -5,22 +5,33 @@ import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
 from kstack.exchange.joining import Join, Joins, id_texts
 from kstack.exchange.sources import PICKLES, as_test_half, is_oof
 from kstack.messages import KstackError, count, notice, some, suggest
-from kstack.problem.files import PARQUET, find_column, first_line, read_table
+from kstack.problem.delimited import UNNAMED
+from kstack.problem.files import (
+    PARQUET,
+    UNREADABLE,
+    find_column,
+    first_line,
+    read_table,
+    reading,
+)
 from kstack.problem.types import Rows
 
 _NOT_PREDICTIONS = re.compile(
-    r"(.*[_ ])?id|.*(?-i:[a-z]I[dD])|index|row|part|split_\d+|unnamed: \d+", re.I
+    rf"(.*[_ ])?id|.*(?-i:[a-z]I[dD])|index|row|part|split_\d+|{UNNAMED}", re.I
 )
-_ROW_NUMBER = re.compile(r"index|row|unnamed: \d+", re.I)
+_ROW_NUMBER = re.compile(f"index|row|{UNNAMED}", re.I)
+#: NumPy parses a file's header as a Python literal, and allocates whatever shape it states.
+_BAD_NPY_HEADER = (SyntaxError, TokenError, TypeError, OverflowError, MemoryError)
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,9 @@ def _load(
             return _load_numpy(path, origin)
         source = _load_table(path, join, id)
     table = _as_frame(source, origin)
+    for name in [name for name, one in table.items() if pd.api.types.infer_dtype(one) == "mixed"]:
+        # Parquet can hold a list in a cell, which pandas can neither compare nor count.
+        table[name] = table[name].map(str, na_action="ignore")
     part = table.get("part")
     if part is not None and set(part) <= {"oof", "test"}:
         return table[part == "oof"], table[part == "test"] if (part == "test").any() else None
@@ -76,7 +90,7 @@ def _load_numpy(path: Path, origin: str) -> tuple[pd.DataFrame, pd.DataFrame | N
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
             arrays = {"oof": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, ValueError, EOFError, BadZipFile) as error:
+    except (*UNREADABLE, *_BAD_NPY_HEADER) as error:
         if "pickle" in str(error):
             raise _pickle(origin) from error
         raise KstackError(f"Cannot read {origin} ({error}). Ask for it again.") from error
@@ -89,10 +103,11 @@ def _load_numpy(path: Path, origin: str) -> tuple[pd.DataFrame, pd.DataFrame | N
 
 def _load_table(path: Path, join: Join, id: Hashable | None) -> pd.DataFrame:
     if path.suffix.lower() in PARQUET:
-        return read_table(path)
+        return read_table(path, keep_index=True)
     first = first_line(path)
     if len(first) == 1 and re.fullmatch(r"(\S+e[-+]\d\d ?){2,}", first[0]):
-        return pd.read_csv(path, sep=" ", header=None)  # As numpy.savetxt writes it.
+        with reading(path):
+            return pd.read_csv(path, sep=" ", header=None)  # As numpy.savetxt writes it.
     # pandas names an array's columns 0, 1, 2, and class columns may be numbers too. Any other
     # number on the first line is a prediction, and so is a row that the count needs.
     numbers = pd.to_numeric(pd.Series(first), errors="coerce")
@@ -155,7 +170,11 @@ def _line_up(table: pd.DataFrame, origin: str, join: Join, id: Hashable | None) 
     else:
         if table[column].hasnans:
             raise KstackError(f"{origin} has rows without an id in {column!r}.")
-        rows = join.rows(id_texts(table[column]), origin)
+        ids = id_texts(table[column])
+        if (join.find(ids) < 0).all():
+            # Ids that shared an array with the predictions were saved as floats.
+            ids = pc.replace_substring_regex(ids, r"^(\d{1,15})\.0$", r"\1")
+        rows = join.rows(ids, origin)
         if (rows < 0).any():
             notice(f"Ignoring {count((rows < 0).sum(), 'row')} of {origin} that the stack lacks.")
     kept = [name for name in table if name != column and not _NOT_PREDICTIONS.fullmatch(str(name))]
@@ -185,7 +204,11 @@ def _id_column(table: pd.DataFrame, origin: str, join: Join, id: Hashable | None
         return None
     if (found := find_column(table.columns, join.ids.name)) is not None:
         return found
-    for name, column in table.items() if table.shape[1] > 1 else ():
+    # A saved index comes last, and counts only where it names each row once.
+    saved = [name for name in table if _ROW_NUMBER.fullmatch(str(name))]
+    candidates = [*table.columns.drop(saved), *(name for name in saved if table[name].is_unique)]
+    for name in candidates if table.shape[1] > 1 else ():
+        column = table[name]
         whole = column.dtype.kind != "f" or (column % 1 == 0).all()
         if whole and not column.hasnans and column.nunique() > len(column) / 2:
             known = np.mean(join.find(id_texts(column)) >= 0)
@@ -204,8 +227,6 @@ def _id_column(table: pd.DataFrame, origin: str, join: Join, id: Hashable | None
                     f"The column {name!r} of {origin} may be ids or a saved row number, which here "
                     f"give different orders. Pass id={name!r}, or save it without that column."
                 )
-            if known == 1 or (
-                known > 0.5 and not numbering and not _ROW_NUMBER.fullmatch(str(name))
-            ):
+            if known == 1 or (known > 0.5 and not numbering and name not in saved):
                 return name
     return None

@@ -11,7 +11,7 @@ from typing import Any
 
 from kstack.exchange.format import read_metadata
 from kstack.messages import KstackError, some
-from kstack.problem.files import PARQUET
+from kstack.problem.files import DRAFTS, PARQUET
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth", ".p")
 _ENDING = re.compile(
@@ -81,6 +81,10 @@ def find_sources(given: Any) -> Found:
     for one in given if isinstance(given, list | tuple) else [given]:
         files |= _expand(Path(one).expanduser())
     found, others, listing = Found(), [], cache(_listing)
+    # Some ways of listing a folder, such as Path.rglob, also find what a killed writer left.
+    files = {
+        path: swept for path, swept in files.items() if not path.parent.name.startswith(DRAFTS)
+    }
     for path, swept_up in files.items():
         try:
             header = read_metadata(path) if path.suffix.lower() in PARQUET else None

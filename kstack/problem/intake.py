@@ -12,7 +12,7 @@ from kstack.problem.columns import column_for, column_named, names_in, without
 from kstack.problem.ids import as_text, check_ids
 from kstack.problem.metrics import DEFAULT_METRIC, Metric, Scoring, find_metric
 from kstack.problem.problem import Problem, side_by_side
-from kstack.problem.tables import align, as_table, text_columns
+from kstack.problem.tables import align, as_table, point_out_odd_text, text_columns
 from kstack.problem.target import Target, make_target
 from kstack.problem.types import Array, Rows, Table
 
@@ -86,6 +86,7 @@ def make_problem(
         reserved=reserved,
     )
     _try_metric(problem)
+    point_out_odd_text(problem.X, problem.X_test)
     return problem
 
 

@@ -8,10 +8,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from kstack.messages import KstackError, count, some, suggest
-from kstack.problem.files import read_table
+from kstack.messages import KstackError, count, notice, some, suggest
+from kstack.problem.files import find_column, read_table
 from kstack.problem.ids import text_of
 from kstack.problem.types import Rows, Table
+
+#: Text that models would read as quantities, if the whole column were like it.
+_QUANTITIES = {
+    "numbers": r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?",
+    "dates": r"\d{4}-\d\d-\d\d(?:[T ].*)?",
+}
+_OTHER_DATE = r"(?:\d\d?[-./]\d\d?[-./]\d{4}|\d{4}[./]\d\d?[./]\d\d?)(?: .*)?"
 
 
 def as_table(source: Any, where: str, **reading: Any) -> Table:
@@ -49,6 +56,32 @@ def text_columns(table: Table) -> list[Hashable]:
     return [name for name, column in table.items() if pd.api.types.infer_dtype(column) == "string"]
 
 
+def point_out_odd_text(train: Table, test: Table | None) -> None:
+    """Say where stray text, or the way that dates are written, hides a quantity from the models."""
+    for name in text_columns(train):
+        halves = [table[name].dropna() for table in (train, test) if table is not None]
+        halves = [half for half in halves if len(half)]
+        start = pd.concat([half.iloc[:100] for half in halves] or [pd.Series()]).astype(str)
+        if len(start) and start.str.fullmatch(_OTHER_DATE).all():
+            notice(
+                f"Column {name!r} holds dates like {start.iloc[0]!r}, which models take for "
+                "categories. Write them as 2024-12-31, or convert them with pandas.to_datetime."
+            )
+        for what, pattern in _QUANTITIES.items():
+            if not start.str.fullmatch(pattern).any():
+                continue
+            distinct = [pd.Series(half.unique()).astype(str) for half in halves]
+            odd = [values[~values.str.fullmatch(pattern)] for values in distinct]
+            few = any(
+                len(own) < 0.1 * len(values) for own, values in zip(odd, distinct, strict=True)
+            )
+            if few and len(examples := pd.concat(odd).unique()):
+                notice(
+                    f"Column {name!r} holds {what}, but also text ({some(examples, 3)}), so models "
+                    f"cannot read it as {what}. If that is not meant, mend or empty those cells."
+                )
+
+
 def align(table: Table, like: Table, where: str) -> Table:
     """Give ``table`` the columns of ``like``: the same names, order and categories."""
     if not isinstance(like, pd.DataFrame) or not isinstance(table, pd.DataFrame):
@@ -63,13 +96,14 @@ def align(table: Table, like: Table, where: str) -> Table:
         if not isinstance(like, pd.DataFrame):
             return dense
         table = pd.DataFrame(dense, columns=like.columns).infer_objects()
-    missing = [name for name in like.columns if name not in table.columns]
-    if missing:
+    spare = [name for name in table.columns if name not in like.columns]
+    found = {name: name if name in table else find_column(spare, name) for name in like.columns}
+    if missing := [name for name, own in found.items() if own is None]:
         raise KstackError(
             f"{where} lacks {count(len(missing), 'column')} of the training table: "
             f"{some(missing, 10)}. Drop them from the training table, or add them there."
         )
-    table = table[list(like.columns)].reset_index(drop=True)
+    table = table[list(found.values())].set_axis(like.columns, axis=1).reset_index(drop=True)
     for name, model in like.items():
         # Unordered categoricals compare equal whatever their order, though their codes differ.
         if table[name].dtype != model.dtype or model.dtype == "category":
@@ -91,6 +125,8 @@ def _cast(column: pd.Series, like: pd.Series, where: str) -> pd.Series:
             return pd.to_datetime(column, format="ISO8601")
         return column if column.dtype.kind in "biuf" else column.astype(object).astype(float)
     except (TypeError, ValueError) as error:
+        if not like.count():  # No model can have learned from it.
+            return like.reindex(column.index)
         raise KstackError(
             f"Column {column.name!r} holds {'dates' if dates else 'numbers'} in the training table "
             f"but not in {where} ({error}). Clean it, or make it text in both."

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from kstack import KstackError
-from kstack.problem.files import read_table, written_atomically
+from kstack.problem.files import read_header, read_table, written_atomically
 from tests.helpers import quiet_stack
 
 CLEAN = "id,n,city,y\n007,1,Oslo,None\nNA,2,,Mild\n7,3,Lima,None\n"
@@ -73,3 +73,27 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
     with pytest.raises(KstackError, match="No space left"):
         fail()
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("out.csv", "old")]
+
+
+@pytest.mark.parametrize("start", ["007", "", "True"])
+def test_a_column_has_one_type_however_late_its_text_comes(start):
+    # pandas reads a table of this width in blocks of 1,024 rows.
+    lines = [",".join([cell] + ["1"] * 600) for cell in [start] * 2100 + ["A1"]]
+    Path("t.csv").write_text("\n".join([",".join(map(str, range(601))), *lines]))
+    column = read_table("t.csv")["0"]
+    assert column.fillna("").tolist() == [start] * 2100 + ["A1"]
+    assert column.dtype == pd.Series(["A1"]).dtype
+
+
+def test_a_nameless_column_is_left_out_with_a_notice_unless_an_option_names_it(capsys):
+    Path("t.csv").write_text(",x\na,1\nb,2\n")
+    assert list(read_table("t.csv", verbatim=["Unnamed: 0"])) == ["Unnamed: 0", "x"]
+    assert list(read_table("t.csv")) == ["x"]
+    assert "Leaving out Unnamed: 0 of t.csv" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("drop", [True, False])
+def test_the_header_of_parquet_has_an_index_that_is_only_a_range(drop):
+    table = pd.DataFrame({"id": [0, 1], "x": 1}, pd.RangeIndex(2, name="id"))
+    table.drop(columns=["id"] * drop).to_parquet("t.parquet")
+    assert read_header("t.parquet") == list(read_table("t.parquet")) == ["id", "x"]
