@@ -31,7 +31,7 @@ def booster(table, seed):
 
 
 def by_hand(table, train, folds, seed, peer):
-    """Each trial's error, and the seconds at which it was known."""
+    """Each trial's error and when it was known, with "folds" or "trials" sharing the cores."""
     X, y = train.drop(columns=table.target), train[table.target]
     X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))
     model, method = booster(table, seed), "predict" if table.metric == "rmse" else "predict_proba"
@@ -50,7 +50,7 @@ def by_hand(table, train, folds, seed, peer):
     return np.array(found)
 
 
-def race(table, seed, peer):
+def race(table, seed):
     train = split(table)[0]
     with TemporaryDirectory() as cache:
         start = time.perf_counter()
@@ -59,17 +59,19 @@ def race(table, seed, peer):
         study = stack.tune("m", n_trials=TRIALS)
         seconds, best, trials = time.perf_counter() - start, study.best_value, study.trials
     ours = 1 - best if table.metric == "auc" else best
-    errors, times = by_hand(table, train, stack.folds, seed, peer).T
+    errors, times = by_hand(table, train, stack.folds, seed, "folds").T
     return {
         "seconds": seconds,
         "folds a trial": np.mean([len(trial.intermediate_values) for trial in trials]),
         "times faster": times[-1] / seconds,
+        "than with two trials at once": by_hand(table, train, stack.folds, seed, "trials")[-1, 1]
+        / seconds,
         "error ratio": ours / errors.min(),
         "at equal time": ours / errors[times <= max(seconds, times[0])].min(),
     }
 
 
-def options(table, seed, peer):
+def options(table, seed):
     """The held-out error of a blend of a booster, a forest and a linear model, over untuned."""
     train, test, y = split(table)
     regression = table.metric == "rmse"
@@ -104,12 +106,11 @@ def main():
         "names", nargs="*", default=["concrete", "spaceship", "california", "adult"]
     )
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--peer", choices=["folds", "trials"], default="trials", help="in parallel")
     arguments = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     measure = {"race": race, "options": options}[arguments.what]
     for name in arguments.names:
-        runs = [measure(tables()[name], seed, arguments.peer) for seed in range(arguments.seeds)]
+        runs = [measure(tables()[name], seed) for seed in range(arguments.seeds)]
         means = (f"{key} {np.mean([run[key] for run in runs]):.4f}" for key in runs[0])
         print(f"{name}: {'; '.join(means)}", flush=True)
 

@@ -1,7 +1,6 @@
 """Whatever a prediction file or a cache holds, only a `KstackError` or a cache miss comes out."""
 
 import json
-import re
 import shutil
 import sqlite3
 from contextlib import closing, suppress
@@ -14,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -196,8 +195,6 @@ def test_a_changed_entry_with_a_valid_checksum(originals, borrowed, data):
             body = edited(value[32:], data.draw(BYTE_EDITS))
         else:
             body = json.dumps(mutated(data.draw, json.loads(text))).encode() + b"\n" + payload
-        # The cache cannot know how many members a combiner weighs.
-        assume(b'"weights"' not in body or re.search(rb'"weights": \[[^],]*,[^],]*\]', body))
         value = sha256(key.encode() + body).digest() + body
         database.execute("UPDATE Cache SET value = ? WHERE key = ?", (value, key))
     use_cache(borrowed)

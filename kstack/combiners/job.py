@@ -30,8 +30,12 @@ class CombinerJob(Job):
     def expected_kind(self) -> Kind:
         return self.recipe.output()[0]
 
+    def could_give(self, fit: Fit, n_valid: int) -> bool:
+        weighs_each = len(fit.details.get("weights", ())) == len(self.oof)
+        return weighs_each and super().could_give(fit, n_valid)
+
     def cost(self, n_rows: int) -> float:
-        return 2e-3 + 4e-8 * n_rows * len(self.oof) * self.oof[0][0].size ** 1.5
+        return 2e-3 + 4e-8 * n_rows * len(self.oof) * float(self.oof[0][0].size ** 1.5)
 
     def fit(
         self,

@@ -117,7 +117,6 @@ def _check(layout: Layout, results: Mapping[str, Predictions], needed: Collectio
 def _predict(
     layout: Layout, results: Mapping[str, Predictions], needed: Collection[str], problem: Problem
 ) -> dict[str, Predictions]:
-    assert problem.X_test is not None
     # With no training rows, building a level's tables costs only what the new rows do.
     bare = replace(problem, X=take(problem.X, np.arange(0)))
     made: dict[str, Predictions] = {}
@@ -126,7 +125,7 @@ def _predict(
         own = made.get(name, results[name])
         test = own.test
         if name not in made and (test is None or own.problem is not problem):
-            test = np.zeros((bare.X_test.shape[0], *own.oof.shape[1:]))  # It has no weight.
+            test = np.zeros((problem.n_test, *own.oof.shape[1:]))  # It has no weight.
         return replace(own, oof=own.oof[:0], test=test)
 
     for number, level in layout:

@@ -117,7 +117,7 @@ def _mean(arrays: Sequence[Array]) -> Array:
 def _weights(harvests: Sequence[Harvest], inputs: Inputs) -> pd.Series | None:
     fits = [fit for harvest in harvests for fit in harvest.test_fits]
     weights: list[Any] = [fit.details.get("weights") for fit in fits]
-    if None in weights:
+    if None in weights or {len(own) for own in weights} != {len(inputs.below)}:
         return None
     return pd.Series(
         np.mean(weights, axis=0), [member.name for member in inputs.below], name="weight"

@@ -84,7 +84,7 @@ class Cluster(Elsewhere):
         return future
 
     def outcome(self, future: Future[Any], unit: Unit) -> Outcome | None:
-        from distributed import KilledWorker  # type: ignore[attr-defined]
+        from distributed import KilledWorker
 
         try:
             return super().outcome(future, unit)

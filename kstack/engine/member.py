@@ -71,14 +71,14 @@ class MemberPlan:
         """Go without the later seeds."""
         del self._units[n_seeds:], self._refits[n_seeds:]
 
-    def harvests(self, fits: Mapping[str, Fit], n_splits: int | None = None) -> list[Harvest]:
-        """The finished fits of each target, on all the splits or the first few."""
+    def harvests(self, fits: Mapping[str, Fit], splits: Sequence[int] = ()) -> list[Harvest]:
+        """The finished fits of each target, on some of the splits or else on all."""
         return [
             Harvest(
                 job,
                 [
                     [fits[seed[target][fold].key] for seed in self._units]
-                    for fold in range(n_splits or len(self._splits))
+                    for fold in splits or range(len(self._splits))
                 ],
                 [fits[own[target].key] for own in self._refits if own],
             )

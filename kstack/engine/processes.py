@@ -79,7 +79,7 @@ class Processes(Elsewhere):
                 resource_tracker.register(self._folder, "folder")  # It cleans up after a kill.
             path, spans = Path(self._folder, str(len(self.sent))), []
             with path.open("wb") as file:
-                for part in (head, *(buffer.raw() for buffer in buffers)):
+                for part in (memoryview(head), *(buffer.raw() for buffer in buffers)):
                     start = file.seek(-file.tell() % 64, os.SEEK_CUR)
                     spans.append(slice(start, start + file.write(part)))
         except OSError as error:

@@ -194,7 +194,7 @@ def _level_deadline(deadline: float, above: Sequence[Jobs], folds: Folds) -> flo
     if deadline == inf or not above:
         return deadline
     jobs = [job for level in above for own in level.values() for job in own]
-    rows = np.count_nonzero(folds.times_validated)
+    rows = int(np.count_nonzero(folds.times_validated))
     needed = len(folds) * sum(job.cost(rows) for job in jobs) / 2
     least, most = (share * max(deadline - time.monotonic(), 0) for share in _RESERVE)
     return deadline - min(least + needed, most)

@@ -43,7 +43,7 @@ class PlainJob(Job):
         return "value"
 
     def could_give(self, fit: Fit, n_valid: int) -> bool:
-        return len(fit.valid) == n_valid and {"dtype", "widths"} <= fit.details.keys()
+        return len(fit.valid) == n_valid
 
     def cost(self, n_rows: int) -> float:
         n_columns = (*getattr(self.X, "shape", (0,)), 1)[1]
@@ -75,7 +75,8 @@ class PlainJob(Job):
         # With several labels to a row, probabilities come as a list with an array for each label.
         widths = [part.shape[1] for part in answer] if isinstance(answer, list) else []
         values = np.hstack(answer) if widths else np.asarray(answer)
-        details = {"dtype": values.dtype.str, "widths": widths}
+        details = {f"width {k}": width for k, width in enumerate(widths)}
+        details["whole"] = values.dtype.kind in "iu"
         floats = values if values.dtype == np.float32 else values.astype(np.float64)
         return Fit(floats, none, "value", details=details)
 
@@ -90,8 +91,11 @@ def out_of_fold(fits: Sequence[Fit], folds: Folds, *, labels: bool) -> Any:
         total[valid] = fit.valid if labels else total[valid] + fit.valid
     times, details = folds.times_validated, fits[0].details
     values = total[times > 0] if labels else (total[times > 0].T / times[times > 0]).T
-    values = values.astype(details["dtype"] if times.max() == 1 else float)
-    return np.hsplit(values, np.cumsum(details["widths"])[:-1]) if details["widths"] else values
+    values = values.astype(
+        int if details.get("whole") and times.max() == 1 else fits[0].valid.dtype
+    )
+    widths = [width for name, width in details.items() if name.startswith("width")]
+    return np.hsplit(values, np.cumsum(widths)[:-1]) if widths else values
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""How a trial stands after its first few folds, alone or in a blend, and whether it is beaten."""
+"""How a trial stands after some of its folds, alone or in a blend, and whether it is beaten."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,12 +21,12 @@ from kstack.problem.types import Array, Rows
 _HANDS = 16
 #: A trial goes on while it trails by less than this many standard errors. The best of many
 #: trials is seldom beaten, so one that trails at all is likelier still to lose than this says.
-_DOUBT = 0.5
+_DOUBT = 0.25
 
 
 @dataclass(frozen=True, eq=False)
 class Standing:
-    """Predictions for the rows of the first few folds."""
+    """Predictions for the rows of some folds."""
 
     predictions: Predictions
     #: The share of the folds that is still to come.
@@ -78,23 +78,20 @@ class Judge:
     inputs: Inputs
     partners: Sequence[Predictions] = ()
 
-    def alone(self, plan: MemberPlan, fits: Mapping[str, Fit], n_splits: int) -> Predictions:
-        inputs = replace(self.inputs, folds=self._first(n_splits))
-        return assemble(plan.name, plan.harvests(fits, n_splits), inputs, fitted=True, notes=())
+    def alone(
+        self, plan: MemberPlan, fits: Mapping[str, Fit], splits: Sequence[int]
+    ) -> Predictions:
+        whole, splits = self.inputs.folds, sorted(splits)
+        inputs = replace(self.inputs, folds=replace(whole, splits=tuple(whole[k] for k in splits)))
+        return assemble(plan.name, plan.harvests(fits, splits), inputs, fitted=True, notes=())
 
-    def standing(self, plan: MemberPlan, fits: Mapping[str, Fit], n_splits: int) -> Standing:
-        own = self.alone(plan, fits, n_splits)
+    def standing(
+        self, plan: MemberPlan, fits: Mapping[str, Fit], splits: Sequence[int]
+    ) -> Standing:
+        own = self.alone(plan, fits, splits)
         if self.partners:
             own = replace(blend([*self.partners, own], BestWeights()), folds=own.folds)
-        return Standing(own, 1 - n_splits / len(self.inputs.folds))
-
-    def _first(self, n_splits: int) -> Folds:
-        folds = self.inputs.folds
-        return self._cut.setdefault(n_splits, replace(folds, splits=folds.splits[:n_splits]))
-
-    @cached_property
-    def _cut(self) -> dict[int, Folds]:
-        return {}
+        return Standing(own, 1 - len(splits) / len(self.inputs.folds))
 
 
 def blend(members: Sequence[Predictions], combiner: BestWeights) -> Predictions:

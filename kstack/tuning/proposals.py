@@ -7,6 +7,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.samplers import RandomSampler, TPESampler
+from optuna.study import StudyDirection
 from optuna.trial import FixedTrial, FrozenTrial, TrialState, create_trial
 
 from kstack.combiners.base import Combiner
@@ -62,7 +63,7 @@ def known_to(number: int) -> int:
 
 
 class Proposer:
-    def __init__(self, space: Space, seed: int, direction: str) -> None:
+    def __init__(self, space: Space, seed: int, direction: StudyDirection) -> None:
         self._space, self._seed = space, seed
         # A dropped trial goes in here with its estimated score, which tells the sampler more.
         self._scout = optuna.create_study(direction=direction)

@@ -34,9 +34,13 @@ class Runner:
 
     member: Model | Combiner
     plan: MemberPlan
-    #: For each split, the units that the cache lacked.
-    laps: Sequence[Sequence[Unit]]
-    standings: dict[int, Standing] = field(default_factory=dict)
+    #: The splits in the order that it runs them, each with the units that the cache lacked.
+    laps: Mapping[int, Sequence[Unit]]
+    standings: dict[frozenset[int], Standing] = field(default_factory=dict)
+
+    def first(self, laps: int) -> list[int]:
+        """The splits of its first few laps."""
+        return list(self.laps)[:laps]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,18 +61,25 @@ class Race:
         self._best: Runner | None = None
         self._field: list[_Entry] = []
 
-    def runner(self, settings: Mapping[str, Any]) -> Runner:
-        """A setting, with what the cache has of it."""
+    def runner(self, settings: Mapping[str, Any], number: int = 0) -> Runner:
+        """A trial's setting, with what the cache has of it.
+
+        Trials start on different splits. If all had to lead on the same one, each best would be
+        luckier there than the last, until nothing could pass it.
+        """
         member, inputs = edited(self.member, settings), self.judge.inputs
         jobs = plan_jobs(self.name, member, inputs)
         plan = MemberPlan(self.name, jobs, inputs.folds, self.ledger.session)
         lacking = self.ledger.lacking(plan, plan.units)
-        laps = [[unit for unit in lacking if unit.fold == k] for k in range(self.n_laps)]
-        return Runner(member, plan, laps)
+        splits = [(number + lap) % self.n_laps for lap in range(self.n_laps)]
+        return Runner(member, plan, {k: [u for u in lacking if u.fold == k] for k in splits})
 
-    def finish(self, runners: Sequence[Runner], n_laps: int) -> list[Runner]:
-        """Run some settings on the first few splits, and return those that did not fail."""
-        units = [unit for one in runners for lap in one.laps[:n_laps] for unit in lap]
+    def runner_of(self, trial: FrozenTrial) -> Runner:
+        return self.runner(self.proposer.replay(trial), trial.number)
+
+    def finish(self, runners: Sequence[Runner], laps: int) -> list[Runner]:
+        """Run some settings for their first few laps, and return those that did not fail."""
+        units = [unit for one in runners for k in one.first(laps) for unit in one.laps[k]]
         fit_all([unit for unit in units if self.ledger.wants(unit)], self.ledger, self.name)
         return [one for one in runners if one.plan not in self.ledger.failed]
 
@@ -78,8 +89,7 @@ class Race:
         """Yield the trials after those ``stored``, each as it is settled."""
         history, more = list(stored), True
         if best is not None:
-            reference = self.runner(self.proposer.replay(best))
-            self._best = next(iter(self.finish([reference], self.n_laps)), None)
+            self._best = next(iter(self.finish([self.runner_of(best)], self.n_laps)), None)
         units = self.runner({}).plan.units
         self.pool.expect(units, times=total - len(history), seconds=deadline - time.monotonic())
         # The member as given is always scored, since nothing can replace it otherwise.
@@ -111,26 +121,28 @@ class Race:
         )
         if proposal is not None:
             try:
-                runner: Runner | str = self.runner(proposal.settings)
+                runner: Runner | str = self.runner(proposal.settings, number)
             except KstackError as error:
                 runner = str(error)
             self._field.append(_Entry(proposal, runner, datetime.now()))
         return proposal is not None
 
-    def _standing(self, runner: Runner, laps: int) -> Standing:
-        if laps not in runner.standings:
-            runner.standings[laps] = self.judge.standing(runner.plan, self.ledger.fits, laps)
-        return runner.standings[laps]
+    def _standing(self, runner: Runner, splits: Sequence[int]) -> Standing:
+        if (key := frozenset(splits)) not in runner.standings:
+            runner.standings[key] = self.judge.standing(runner.plan, self.ledger.fits, splits)
+        return runner.standings[key]
 
     def _progress(self, runner: Runner) -> tuple[int, bool]:
         """How many laps of a runner count so far, and whether it is out after them."""
-        for done, lap in enumerate(runner.laps):
+        for done, lap in enumerate(runner.laps.values()):
             if any(unit.key not in self.ledger.fits for unit in lap):
                 return done, False
-            laps = done + 1
-            best = self._best and laps < self.n_laps and self._standing(self._best, laps)
-            if best and self._standing(runner, laps).is_behind(best):
-                return laps, True
+            if self._best and done + 1 < self.n_laps:
+                own, best = (
+                    self._standing(r, runner.first(done + 1)) for r in (runner, self._best)
+                )
+                if own.is_behind(best):
+                    return done + 1, True
         return self.n_laps, False
 
     def _wanted(self) -> tuple[list[Unit], list[Unit]]:
@@ -143,7 +155,7 @@ class Race:
             done, out = self._progress(entry.runner)
             # Until there is a best, the first runner is it, and the others wait for it.
             needed = done + 1 if self._best else 1 if place else self.n_laps
-            for number, lap in enumerate(() if out else entry.runner.laps):
+            for number, lap in enumerate(() if out else entry.runner.laps.values()):
                 for unit in filter(self.ledger.wants, lap):
                     if number < needed:
                         due.append(unit)
@@ -167,7 +179,7 @@ class Race:
             scores = {k - 1: self._estimate(runner, k) for k in range(1, laps + 1)}
             if isnan(scores[laps - 1]):
                 state, attrs["error"], scores = TrialState.FAIL, "Its score is undefined.", {}
-            elif not out and self._beats_best(runner):
+            elif not out and (not self._best or self._whole(runner).beats(self._whole(self._best))):
                 self._best, runner = runner, self._best or ""
         del self._field[0]
         if not isinstance(runner, str):
@@ -184,14 +196,16 @@ class Race:
         trial.number, trial.datetime_start = number, entry.began
         return trial
 
-    def _beats_best(self, runner: Runner) -> bool:
-        own = self._standing(runner, self.n_laps)
-        return self._best is None or own.beats(self._standing(self._best, self.n_laps))
+    def _whole(self, runner: Runner) -> Standing:
+        return self._standing(runner, range(self.n_laps))
 
     def _estimate(self, runner: Runner, laps: int) -> float:
         """Its score on all the folds, if its gap to the best stays as it is after ``laps``."""
-        own = self._standing(runner, laps).score
+        own = self._standing(runner, runner.first(laps)).score
         if self._best is None or laps == self.n_laps:
             return own
-        whole, part = (self._standing(self._best, k).score for k in (self.n_laps, laps))
-        return whole + own - part
+        return (
+            self._whole(self._best).score
+            + own
+            - self._standing(self._best, runner.first(laps)).score
+        )

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from optuna import Study as Study
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+from optuna.study import StudyDirection
 
 from kstack.messages import KstackError, notice
 
@@ -36,7 +37,11 @@ def hushed() -> Iterator[None]:
 
 @contextmanager
 def open_study(
-    caches: Sequence[Path], identity: str, name: str, direction: str, about: Mapping[str, Any]
+    caches: Sequence[Path],
+    identity: str,
+    name: str,
+    direction: StudyDirection,
+    about: Mapping[str, Any],
 ) -> Iterator[tuple[Study, Path | None]]:
     """The study with this identity, and its file. No other process adds to it meanwhile."""
     if not caches:
@@ -64,7 +69,7 @@ def open_study(
         lock.release()
 
 
-def read_study(file: Path, name: str, direction: str) -> Study:
+def read_study(file: Path, name: str, direction: StudyDirection) -> Study:
     """Open a journal, less whatever a kill left of its last line, or begin one."""
     Path(f"{file}.lock").unlink(missing_ok=True)
     with file.open("ab+") as journal:

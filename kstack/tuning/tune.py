@@ -1,16 +1,16 @@
 """`Stack.tune`: from a member's name to a study, and to a layout with the winner in it."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from kstack.combiners.weights import BestWeights
 from kstack.engine.deadline import deadline_after
 from kstack.engine.fingerprint import UnreadableError, fingerprint
 from kstack.engine.keys import digest
@@ -24,15 +24,14 @@ from kstack.problem.imported import Imported
 from kstack.problem.inputs import Inputs
 from kstack.problem.kinds import GET_PROBABILITIES, TAKES
 from kstack.problem.predictions import Predictions
-from kstack.tuning.judge import Judge, blend
+from kstack.tuning.judge import Judge
+from kstack.tuning.keeping import worth_keeping
 from kstack.tuning.proposals import Proposer
-from kstack.tuning.race import Race, Runner
+from kstack.tuning.race import Race
 from kstack.tuning.spaces import Space, built_in
 from kstack.tuning.storage import disk_faults, hushed, open_study
 
 _GOALS = ("solo", "stack")
-#: A trial with less weight than this in the blend is not worth a member.
-_LEAST_WEIGHT = 0.02
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def tune(plan: Plan, search: Search, resources: Resources) -> tuple[Layout, optu
     if isinstance(member, Imported):
         raise KstackError(f"{name!r} is imported, so there is nothing to fit. Tune one of yours.")
     space, metric = search.space or built_in(name, member), plan.problem.metric
-    direction = "maximize" if metric.greater_is_better else "minimize"
+    direction = StudyDirection.MAXIMIZE if metric.greater_is_better else StudyDirection.MINIMIZE
     with hushed(), resources.session(plan.seed) as session:
         proposer = Proposer(space, plan.seed, direction)
         proposer.as_given(member)  # A faulty space fails here, before any fit.
@@ -88,7 +87,7 @@ def tune(plan: Plan, search: Search, resources: Resources) -> tuple[Layout, optu
         best = _best(study)
         assert best is not None
         winner = edited(member, proposer.replay(best)) if best.number else None
-        more = _worth_keeping(race, study, others, search.keep) if search.keep else {}
+        more = worth_keeping(race, study.trials, best, others, search.keep) if search.keep else {}
     resources.progress.say(_summary(name, study, more))
     return layout.with_tuned(name, mark, winner, more), study
 
@@ -134,7 +133,7 @@ def _surroundings(plan: Plan, search: Search, session: Session) -> tuple[Inputs,
 def _best(study: optuna.Study) -> FrozenTrial | None:
     """The best trial that ran every fold, and of equals the first."""
     whole = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-    sign = -1 if study.direction == optuna.study.StudyDirection.MAXIMIZE else 1
+    sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
     return min(whole, key=lambda trial: sign * trial.values[0], default=None)
 
 
@@ -158,35 +157,6 @@ def _extend(
         raise KstackError(
             f"Every trial of {search.name!r} failed. The last: {trials[-1].user_attrs.get('error')}"
         )
-
-
-def _worth_keeping(
-    race: Race, study: optuna.Study, others: Sequence[Predictions], keep: int
-) -> dict[str, Member]:
-    """The trials that get the most weight in a blend with the winner and the rest of the level.
-
-    The race drops most trials that differ from the winner, and those are the ones that add to
-    it. So all are weighed on the first fold, and the likely ones then run the other folds.
-    """
-    best, problem = _best(study), race.judge.inputs.problem
-    assert best is not None
-    trials = [t for t in study.trials if t.value is not None and t.number != best.number]
-    runners = {race.runner(race.proposer.replay(trial)): trial.number for trial in trials}
-    winner = race.finish([race.runner(race.proposer.replay(best))], race.n_laps)
-    # Unlike a metric that moves in steps, log loss gives each member its due.
-    combiner = BestWeights(None if problem.task == "regression" else "logloss")
-
-    def heaviest(among: Sequence[Runner], laps: int, most: int) -> list[Runner]:
-        among = race.finish(among, laps)
-        own = [race.judge.alone(one.plan, race.ledger.fits, laps) for one in (*winner, *among)]
-        weights = blend([*others, *own], combiner).weights
-        assert weights is not None
-        by_runner = dict(zip(among, weights.iloc[len(weights) - len(among) :], strict=True))
-        ranked = sorted(among, key=lambda one: -by_runner[one])
-        return [one for one in ranked[:most] if by_runner[one] >= _LEAST_WEIGHT]
-
-    kept = heaviest(heaviest(list(runners), 1, 2 * keep), race.n_laps, keep)
-    return {f"{race.name}_{runners[one]}": one.member for one in kept}
 
 
 def _summary(name: str, study: optuna.Study, more: Mapping[str, Member]) -> str:

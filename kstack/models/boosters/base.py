@@ -70,7 +70,8 @@ class Booster(ABC):
 
     def clear(self, estimator: Any, names: Collection[str]) -> None:
         """Unset parameters."""
-        estimator.set_params(**{name: None for name in self.params(estimator) if name in names})
+        if given := [name for name in self.params(estimator) if name in names]:
+            estimator.set_params(**dict.fromkeys(given))
 
     def pin(self, estimator: Any, folds: Sequence[Mapping[str, Any]]) -> None:
         """Set up a refit to train as the early-stopped ``folds`` did."""
