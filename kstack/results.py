@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -11,9 +13,14 @@ from kstack.messages import KstackError, some
 from kstack.problem.folds import Folds
 from kstack.problem.predictions import Predictions, best_of
 from kstack.problem.problem import Problem
-from kstack.problem.types import Table, Task
+from kstack.problem.types import FilePath, Table, Task
+from kstack.report.classes import classification_report
 from kstack.report.correlations import correlations
 from kstack.report.leaderboard import leaderboard
+from kstack.report.markup import in_notebook
+
+if TYPE_CHECKING:
+    from kstack.report.plots import Plots
 
 
 class Results:
@@ -25,6 +32,9 @@ class Results:
     def __repr__(self) -> str:
         levels = (f"\n  level {n}: {some(level.members, 10)}" for n, level in self._plan.layout)
         return f"Stack: {self.problem}; {self._plan.mode}{''.join(levels)}"
+
+    def _repr_html_(self) -> str:
+        return in_notebook(self._plan, self._results)
 
     @property
     def problem(self) -> Problem:
@@ -70,6 +80,27 @@ class Results:
         layout = self._plan.layout
         names = layout.numbers if level is None else layout[level].members
         return correlations(list(self._all(names).values()))
+
+    def classification_report(self, model: str | None = None) -> pd.DataFrame:
+        """Out-of-fold precision, recall, F1 and support of `final`, or of ``model``.
+
+        There is a row for each class, or for each of several binary targets, and then the micro,
+        macro and weighted averages.
+        """
+        return classification_report(self.final if model is None else self[model])
+
+    @property
+    def plot(self) -> "Plots":
+        """The pictures, such as ``stack.plot.scores()``."""
+        from kstack.report.plots import Plots
+
+        return Plots(self)
+
+    def report(self, path: FilePath = "report.html") -> Path:
+        """Write the leaderboard and the pictures that apply as one page, and return its path."""
+        from kstack.report.page import write_report
+
+        return write_report(self, path)
 
     def features(self, level: int) -> tuple[Table, Table | None]:
         """The training and test tables that a level sees, or that a new top level would."""
