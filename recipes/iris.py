@@ -19,7 +19,7 @@ from kstack import Model, Stack
 def fit(X, y):
     forest = RandomForestClassifier(n_estimators=10, random_state=42)
     svm = make_pipeline(StandardScaler(), LinearSVC(random_state=42))
-    stack = Stack(X, target=y, metric="accuracy", cv=StratifiedKFold(5), n_jobs=1)
+    stack = Stack(X, target=y, metric="accuracy", cv=StratifiedKFold(5), cache=None, n_jobs=1)
     stack.add_level({"forest": Model(forest, refit=True), "svm": Model(svm, refit=True)})
     stack.add_level({"logistic": Model(LogisticRegression(), refit=True)})
     return stack.run(keep_models=True)

@@ -23,7 +23,7 @@ X = iris.data.iloc[50:, [1, 2]]
 y = iris.target[50:].map(dict(enumerate(iris.target_names))).rename("species")
 X_train, X_test, y_train, y_test = train_test_split(X, y, test_size=0.5, random_state=1)
 
-stack = Stack(X_train, X_test, target=y_train, metric="auc", cv=StratifiedKFold(10), n_jobs=1)
+stack = Stack(X_train, X_test, target=y_train, metric="auc", cv=StratifiedKFold(10), cache=None)
 stack.add_level(
     {
         "logistic": make_pipeline(StandardScaler(), LogisticRegression(C=1000)),

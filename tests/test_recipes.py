@@ -63,7 +63,8 @@ def test_breast_cancer():
 def test_voting():
     found = run_recipe("voting", ["error", "roc", "regions"])
     assert round(found["error"], 4) == 0.0343
-    assert [round(auc, 2) for auc in found["mean_auc"].values()] == [0.98, 0.93, 0.93, 0.98]
+    # The neighbour's is exactly 0.925, which may be rounded either way.
+    assert_allclose(list(found["mean_auc"].values()), [0.98, 0.93, 0.93, 0.98], atol=0.005 + 1e-9)
     members = {
         "logistic": make_pipeline(StandardScaler(), LogisticRegression(C=1000)),
         "tree": DecisionTreeClassifier(random_state=0),

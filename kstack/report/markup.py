@@ -51,6 +51,8 @@ def overview(plan: Plan, results: Mapping[str, Predictions]) -> str:
             f"<p>No results for {count(len(waiting), 'member')} of the stack as it is now "
             f"({escape(some(waiting))}). Call <code>run()</code>.</p>"
         )
+    if skipped := [name for name in plan.whole.numbers if name not in plan.layout.numbers]:
+        parts.append(f"<p>Left out for lack of time: {escape(some(skipped, 10))}.</p>")
     return "".join(parts)
 
 

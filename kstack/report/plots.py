@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from kstack.engine.apply import apply
 from kstack.engine.run import Plan
 from kstack.messages import KstackError
 from kstack.problem.predictions import Predictions
@@ -115,13 +116,10 @@ class Plots:
         up, and ``stack.final``. In a stack with more than two features, ``features=(a, b)`` names
         the plane, and the others are held at their median or commonest value.
         """
-        from kstack.engine.apply import apply
-
         members = self._members(models)
         if models is None:
-            members = self._leading(
-                [m for m in members if names_classes(m)] or members, _MOST_PANELS
-            )
+            able = [m for m in members if m.models is not None and names_classes(m)]
+            members = self._leading(able or members, _MOST_PANELS)
         names, plan, results = [m.name for m in members], self._stack._plan, self._stack._results
         return draw_regions(members, features, target, lambda X: apply(plan, results, names, X))
 

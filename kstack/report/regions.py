@@ -61,7 +61,12 @@ def draw_regions(
         display.plot("pcolormesh", ax, rasterized=True, **pale)
         for code in np.unique(codes):
             x, y = pair.to_numpy()[rows[codes == code]].T
-            style = {"color": palette[code], "marker": markers[code], "edgecolors": "white"}
+            style = {
+                "color": palette[code],
+                "marker": markers[code],
+                "edgecolors": "white",
+                "zorder": 3,
+            }
             ax.scatter(x, y, 24 if len(rows) < 200 else 12, linewidths=0.4, clip_on=False, **style)
         score = f"{plain(problem.metric.name)} {score_text(member.score)}" * member.scorable
         ax.set_title(f"{plain(member.name, 30)}\n{score}", fontsize="medium")
@@ -112,7 +117,7 @@ def _typical_rows(frame: pd.DataFrame, size: int) -> pd.DataFrame:
     for name, column in frame.items():
         known = column.dropna() if column.notna().any() else column
         if column.dtype.kind in "iufMm":
-            position = known.argsort().iloc[len(known) // 2]
+            position = int(known.array.argsort()[len(known) // 2])
         else:
             codes = pd.factorize(known, use_na_sentinel=False)[0]
             position = int(np.argmax(codes == np.bincount(codes).argmax()))

@@ -78,6 +78,16 @@ def test_one_of_several_targets_under_blending():
     assert sum(len(dots.get_offsets()) for dots in axes[0].collections[1:]) == N / 2
 
 
+def test_a_member_that_cannot_predict_is_drawn_only_if_asked_for():
+    X, y, _ = numeric()
+    stack = quiet_stack(X[["a", "b"]], target=y).add_level({"line": LogisticRegression()})
+    stack.add_predictions(1 / (1 + np.exp(-X["a"].to_numpy())), name="theirs")
+    stack.add_level({"top": LogisticRegression()}, inputs=["line"]).run(keep_models=True)
+    assert members_of(stack.plot.decision_regions()) == ["line", "top"]
+    with pytest.raises(KstackError, match="cannot predict new rows"):
+        stack.plot.decision_regions("theirs")
+
+
 def test_names_are_drawn_as_they_are_written():
     axes = awkward().run(keep_models=True).plot.decision_regions()
     shown = texts(axes[0])
