@@ -18,13 +18,20 @@ OWN = [
     "combiners.py linear --tasks multiclass --rows 50000 --members 40",
     "combiners.py memory --rows 750000 --members 350",
 ]
-WITH_PEERS = ["recipe.py --autogluon", "combiners.py weights", "combiners.py real", "combiners.py stack"]
+WITH_PEERS = [
+    "recipe.py --autogluon",
+    "combiners.py weights",
+    "combiners.py real",
+    "combiners.py stack",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers")
     peers = parser.parse_args().peers
-    runs = [(sys.executable, line) for line in OWN] + [(peers, line) for line in WITH_PEERS if peers]
+    runs = [(sys.executable, line) for line in OWN] + [
+        (peers, line) for line in WITH_PEERS if peers
+    ]
     for python, line in runs:
         print(f"\n## {line}\n", flush=True)
         script, *arguments = line.split()

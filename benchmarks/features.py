@@ -87,7 +87,9 @@ class ByHand:
 
     def predict(self, X):
         X = X[self.X.columns].astype(self.types)
-        each = {n: np.mean([m.predict_proba(X)[:, 1] for m in own], 0) for n, own in self.models.items()}
+        each = {
+            n: np.mean([m.predict_proba(X)[:, 1] for m in own], 0) for n, own in self.models.items()
+        }
         below = pd.DataFrame(each, X.index)
         return below.assign(top=self.top.predict_proba(below)[:, 1])
 
@@ -109,7 +111,9 @@ class ByHand:
 
     def submit(self):
         sample = pd.read_csv("sample_submission.csv")
-        sample.assign(y=self.test["top"].loc[sample["id"]].to_numpy()).to_csv("hand.csv", index=False)
+        sample.assign(y=self.test["top"].loc[sample["id"]].to_numpy()).to_csv(
+            "hand.csv", index=False
+        )
 
     def roc(self):
         ax = plt.subplots()[1]
@@ -124,7 +128,9 @@ def compare(title, ours, theirs=None, turns=2):
         work()
         return time.perf_counter() - start
 
-    own, peer = np.min([(seconds(ours), seconds(theirs) if theirs else np.nan) for _ in range(turns)], 0)
+    own, peer = np.min(
+        [(seconds(ours), seconds(theirs) if theirs else np.nan) for _ in range(turns)], 0
+    )
     print(f"| {title} | {own:.3f} s | {peer / own:.2f} |", flush=True)
 
 
@@ -164,7 +170,11 @@ def in_python():
         lambda: joblib.load(*joblib.dump((hand.models, hand.top), "hand")),
     )
     said = hand.oof["m48"] > 0.5
-    compare("Classification report", stack.classification_report, lambda: metrics.classification_report(hand.y, said))
+    compare(
+        "Classification report",
+        stack.classification_report,
+        lambda: metrics.classification_report(hand.y, said),
+    )
     compare("ROC curves", lambda: stack.plot.roc().figure.savefig("own.png"), hand.roc)
     compare("The HTML report", stack.report, turns=1)
 

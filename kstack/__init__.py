@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from kstack.models.model import Model
     from kstack.problem.metrics import Metric
     from kstack.problem.predictions import Predictions
+    from kstack.report.majority import majority_vote_error, plot_majority_vote_error
     from kstack.stack import Stack, load
 
 __all__ = [
@@ -30,6 +31,8 @@ __all__ = [
     "StackingRegressor",
     "Vote",
     "load",
+    "majority_vote_error",
+    "plot_majority_vote_error",
 ]
 
 # Imported on first use, so that `kstack --help` does not wait for pandas and scikit-learn.
@@ -46,6 +49,8 @@ _HOMES = {
     "StackingRegressor": "estimators",
     "Vote": "combiners.vote",
     "load": "stack",
+    "majority_vote_error": "report.majority",
+    "plot_majority_vote_error": "report.majority",
 }
 
 

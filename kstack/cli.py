@@ -107,6 +107,10 @@ def run(
     from kstack.engine.cluster import connected
     from kstack.problem.files import check_writable
 
+    if report:
+        from kstack.report.page import check_report_path
+
+        check_report_path(report)
     for path in filter(None, (out, report, team and team / "file")):
         check_writable(path)
     cv = int(folds) if folds.isdecimal() else folds

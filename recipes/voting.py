@@ -11,8 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
-from kstack import Average, Stack
-from kstack.report.majority import majority_vote_error, plot_majority_vote_error
+from kstack import Average, Stack, majority_vote_error, plot_majority_vote_error
 
 error = majority_vote_error(11, 0.25)
 print(f"Eleven independent voters that are each wrong 25% of the time: {error:.4f}")

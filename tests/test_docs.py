@@ -2,12 +2,10 @@
 
 import ast
 import re
-import runpy
 import shutil
 from pathlib import Path
 
 import nbformat
-import pandas as pd
 import pytest
 from nbclient import NotebookClient
 
@@ -32,12 +30,6 @@ def test_a_pages_examples_run(page):
     for example in EXAMPLE.findall(page.read_text("utf-8")):
         exec(example, namespace)
     assert namespace["stack"].leaderboard()["score"].notna().all()
-
-
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.py")), ids=lambda path: path.name)
-def test_a_recipe_writes_a_submission(recipe):
-    stack = runpy.run_path(str(recipe), run_name="__main__")["stack"]
-    assert len(pd.read_csv("submission.csv")) == len(stack.final.test)
 
 
 def test_in_a_notebook_an_edited_cell_refits_only_its_member_under_a_progress_bar():

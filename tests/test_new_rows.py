@@ -63,6 +63,13 @@ def test_predict_gives_the_users_labels_by_the_fitted_decision(metric):
     assert_array_equal(stack.predict(X_test), np.where(stack.final.test > threshold, "yes", "no"))
 
 
+def test_ranks_name_no_label():
+    X, y, X_test = numeric()
+    stack = quiet_stack(X, target=y).add_level([LinearSVC()]).add_level([Average(how="rank")])
+    with pytest.raises(KstackError, match="name no class under auc"):
+        stack.run(keep_models=True).predict(X_test)
+
+
 def test_several_targets():
     X, y, X_test = numeric()
     targets = pd.DataFrame({"p": y, "q": (X["c"] > 0).astype(int)})

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nbformat
 import pandas as pd
+import pytest
 from matplotlib import pyplot
 from nbclient import NotebookClient
 from numpy.testing import assert_allclose
@@ -40,6 +41,18 @@ def run_notebook(notebook, monkeypatch):
         cell.source: sum("image/png" in one.get("data", ()) for one in cell.outputs)
         for cell in cells
     }
+
+
+@pytest.mark.parametrize("name", ["first_stack", "team_merge", "tuning"])
+def test_a_competition_recipe_writes_a_submission(name):
+    stack = run_recipe(name)["stack"]
+    assert len(pd.read_csv("submission.csv")) == len(stack.final.test)
+
+
+def test_three_levels_give_the_same_numbers_both_ways():
+    found = run_recipe("three_levels")
+    assert_allclose(found["stack"].final.test, found["nested"].predict(found["X_test"]))
+    assert found["nested"].score(found["X_test"], found["y_test"]) > 0.45
 
 
 def test_iris():

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from kstack.messages import KstackError
 from kstack.problem.decisions import Decision, decide, default_decision, fit_decision, is_fitted_for
 from kstack.problem.folds import Folds
 from kstack.problem.kinds import TAKES, gaps_in
@@ -127,8 +128,20 @@ class Predictions:
     def _score_on(self, rows: Rows) -> float:
         if not self.scorable or not len(rows):
             return np.nan
-        said = self._labels if self.problem.metric.needs == "label" else self.oof
+        said = self.oof_labels if self.problem.metric.needs == "label" else self.oof
         return self.problem.score(said[rows], rows)
+
+    @property
+    def names_classes(self) -> bool:
+        """Whether it has a decision. Ranks get one only from a metric that takes labels."""
+        return self.kind != "rank" or self.problem.metric.needs == "label"
+
+    def require_classes(self) -> None:
+        if not self.names_classes:
+            raise KstackError(
+                f"The ranks of {self.name!r} name no class under {self.problem.metric.name}. "
+                "Choose another member, or a metric that takes labels."
+            )
 
     def with_test(self, test: Array | None, problem: Problem) -> "Predictions":
         """The same member, on a problem that has other test rows."""
@@ -140,6 +153,7 @@ class Predictions:
     def test_labels(self) -> Array:
         """The test rows' class codes: by the fitted decision, or else the likeliest class."""
         assert self.test is not None
+        self.require_classes()
         targets, fitted = self.problem.targets, self.decision
         if fitted is None:
             return self.labels_of(self.test, [default_decision(t, self.threshold) for t in targets])
@@ -151,12 +165,13 @@ class Predictions:
         return side_by_side([decide(own, how, target, self.kind) for own, how, target in each])
 
     @cached_property
-    def _labels(self) -> Array:
-        """Each row's class codes, by a decision that was fitted without that row."""
+    def oof_labels(self) -> Array:
+        """Each row's class codes, by any decision that was fitted without that row."""
+        self.require_classes()
         problem = self.problem
         plain = [default_decision(target, self.threshold) for target in problem.targets]
         labels = self.labels_of(self.oof, plain).astype(np.int32)
-        if not is_fitted_for(problem.metric, self.kind):
+        if problem.metric.needs != "label" or not is_fitted_for(problem.metric, self.kind):
             return labels
         waiting = self.covered.copy()
         for train, valid in folds_within(self.folds, self.covered, problem):

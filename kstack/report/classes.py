@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from kstack.messages import KstackError
-from kstack.problem.decisions import default_decision
 from kstack.problem.predictions import Predictions
 from kstack.problem.problem import Problem, side_by_side
 from kstack.problem.types import Array
@@ -19,31 +18,13 @@ def require_classes(problem: Problem, what: str) -> None:
         )
 
 
-def names_classes(member: Predictions) -> bool:
-    """Whether the member has a decision. Ranks get one only from a metric that takes labels."""
-    return member.kind != "rank" or member.problem.metric.needs == "label"
-
-
-def require_decision(member: Predictions) -> None:
-    if not names_classes(member):
-        raise KstackError(
-            f"The ranks of {member.name!r} name no class under {member.problem.metric.name}. "
-            "Choose another member, or a metric that takes labels."
-        )
-
-
 def judged(member: Predictions) -> tuple[Array, Array, Array | None]:
     """The true class codes, the member's, and the weights of its out-of-fold rows.
 
     Under a metric that takes labels, they are the very labels that the member is scored on.
     """
-    require_decision(member)
     problem, rows = member.problem, shared_rows([member])
-    if problem.metric.needs == "label":
-        said = member._labels[rows]
-    else:
-        plain = [default_decision(target, member.threshold) for target in problem.targets]
-        said = member.labels_of(member.oof[rows], plain)
+    said = member.oof_labels[rows]
     true = side_by_side([target.codes(target.y[rows]) for target in problem.targets])
     return true, said, None if problem.weights is None else problem.weights[rows]
 

@@ -17,7 +17,7 @@ from kstack.problem.predictions import Predictions
 from kstack.problem.types import FilePath
 from kstack.report import markup
 from kstack.report.choosing import best_first
-from kstack.report.classes import classification_report, names_classes
+from kstack.report.classes import classification_report
 from kstack.report.plots import Plots, Source
 
 _MOST_TARGETS = 6
@@ -51,10 +51,15 @@ tbody th, .long tr > :last-child {{ text-align: left }}
 """
 
 
-def write_report(stack: Source, path: FilePath) -> Path:
-    """Write the page."""
+def check_report_path(path: FilePath) -> None:
+    """Keep a page off a file of any other kind."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise KstackError(f"The report is a web page, so {path} must end in .html.")
+
+
+def write_report(stack: Source, path: FilePath) -> Path:
+    """Write the page."""
+    check_report_path(path)
     members = list(stack._all(stack._plan.layout.numbers).values())
     final = stack.final
     score = f"{final.problem.metric.name} {markup.score_text(final.score)}"
@@ -90,7 +95,7 @@ def _sections(stack: Source, members: list[Predictions]) -> Iterator[tuple[str, 
 
     if problem.task == "regression":
         yield "Residuals", by_target(plot.residuals, "Residuals")
-    deciders = [member for member in (stack.final, *best_first(members)) if names_classes(member)]
+    deciders = [member for member in (stack.final, *best_first(members)) if member.names_classes]
     if problem.targets[0].classes is not None and deciders:
         matrices = by_target(partial(plot.confusion_matrix, deciders[0].name), "Confusion matrix")
         yield "Classes", matrices + _classes(deciders[0])

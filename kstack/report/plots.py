@@ -14,7 +14,6 @@ from kstack.problem.predictions import Predictions
 from kstack.problem.types import Array
 from kstack.report.canvas import Place
 from kstack.report.choosing import best_first
-from kstack.report.classes import names_classes
 from kstack.report.comparisons import draw_correlations, draw_scores, draw_weights
 from kstack.report.mistakes import draw_confusion, draw_residuals
 from kstack.report.regions import draw_regions
@@ -118,7 +117,7 @@ class Plots:
         """
         members = self._members(models)
         if models is None:
-            able = [m for m in members if m.models is not None and names_classes(m)]
+            able = [m for m in members if m.models is not None and m.names_classes]
             members = self._leading(able or members, _MOST_PANELS)
         names, plan, results = [m.name for m in members], self._stack._plan, self._stack._results
         return draw_regions(members, features, target, lambda X: apply(plan, results, names, X))

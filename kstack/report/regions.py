@@ -17,7 +17,7 @@ from kstack.problem.tables import select
 from kstack.problem.types import Array, Table
 from kstack.report.canvas import add_legend, colours, new_figure, plain, room_for
 from kstack.report.choosing import shared_rows, target_number
-from kstack.report.classes import require_classes, require_decision
+from kstack.report.classes import require_classes
 from kstack.report.markup import score_text
 
 _STEPS = 200
@@ -39,7 +39,7 @@ def draw_regions(
     problem = members[0].problem
     require_classes(problem, "A picture of decision regions")
     for member in members:
-        require_decision(member)
+        member.require_classes()
     number, rows = target_number(problem, target), thin(shared_rows(members), _DOTS)
     pair = _two_features(problem.X, features)
     xx0, xx1 = np.meshgrid(*(_steps(column) for _, column in pair.items()))

@@ -124,7 +124,7 @@ _LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.", "catboost.", "kstack.")
 
 def built_in(name: str, member: Model | Combiner) -> BuiltIn:
     """The space for a member's last step, or for the class that it derives from."""
-    last = last_step(member.estimator) if isinstance(member, Model) else member
+    last: Any = last_step(member.estimator) if isinstance(member, Model) else member
     # Such a class picks by itself what its parent's space would set.
     classes = () if type(last).__name__.endswith("CV") else type(last).__mro__
     families = (
@@ -138,6 +138,8 @@ def built_in(name: str, member: Model | Combiner) -> BuiltIn:
             f"There is no built-in space for {name!r}, a {type(last).__name__}. Pass one: "
             "space=lambda trial: {'alpha': trial.suggest_float('alpha', 1e-3, 10, log=True)}."
         )
+    if family == "LogisticRegression" and not isinstance(last.get_params().get("C"), Real):
+        family = "Ridge"  # From scikit-learn 1.10, it takes alpha unless it is given C.
     dimensions = {
         parameter: own.around(current_value(member, parameter)) if isinstance(own, Range) else own
         for parameter, own in _SPACES[family].items()
