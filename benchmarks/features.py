@@ -48,7 +48,8 @@ for file in glob.glob("team/*"):
 CHECK = """
 import pandas as pd
 own, sample = pd.read_csv("submission.csv"), pd.read_csv("sample_submission.csv")
-assert list(own) == list(sample) and set(own["id"]) == set(sample["id"]) and own.notna().all(axis=None)
+assert list(own) == list(sample) and set(own["id"]) == set(sample["id"])
+assert own.notna().all(axis=None)
 """
 
 

@@ -67,7 +67,8 @@ def run(case):
     size = X.data.nbytes * 1.5 if sparse.issparse(X) else pd.DataFrame(X).memory_usage().sum()
     with TemporaryDirectory() as cache:
         start = time.perf_counter()
-        stack = Stack(X[:rows], X[rows:], target=y[:rows], cache=cache, verbose=False)
+        given = {"target": y[:rows], "metric": "logloss", "cache": cache, "verbose": False}
+        stack = Stack(X[:rows], X[rows:], **given)
         board = stack.add_level(members).add_level([Average(), BestWeights()]).run().leaderboard()
         seconds = time.perf_counter() - start
     fitting = board.query("level == 1")["seconds"].sum() / cpu_count()

@@ -1,19 +1,21 @@
-"""The half of `Stack` that only reads: what a run has left, as tables and pictures."""
+"""The half of `Stack` that reads what a run has left: tables, pictures and new predictions."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
+from kstack.engine.apply import apply, fill_tests
 from kstack.engine.layout import Level
 from kstack.engine.run import Plan
 from kstack.messages import KstackError, some
 from kstack.problem.folds import Folds
 from kstack.problem.predictions import Predictions, best_of
-from kstack.problem.problem import Problem
-from kstack.problem.types import FilePath, Table, Task
+from kstack.problem.problem import Problem, side_by_side
+from kstack.problem.types import Array, FilePath, Table, Task
 from kstack.report.classes import classification_report
 from kstack.report.correlations import correlations
 from kstack.report.leaderboard import leaderboard
@@ -112,9 +114,42 @@ class Results:
         plan = self._plan
         if level == len(plan.layout) + 1:
             plan = replace(plan, layout=plan.layout.with_level(level, Level({})))
-        below = {name: self[name] for name in plan.layout.seen_by(level)}
+        seen = plan.layout.seen_by(level)
+        below = self._with_tests(seen) if seen else {}
         X, X_test = plan.inputs(level, below).tables(None)
         return X.copy(), None if X_test is None else X_test.copy()
+
+    def predict(self, X: Any, *, model: str | None = None) -> Array:
+        """Labels or values for new rows, by `final` or by ``model``.
+
+        It needs ``run(keep_models=True)``. Labels follow the member's fitted decision.
+        """
+        member = self._applied(X, model)
+        assert member.test is not None
+        if self.problem.targets[0].classes is None:
+            return np.array(self.problem.metric.convert(member.test))
+        each = zip(self.problem.targets, self.problem.by_target(member.test_labels()), strict=True)
+        return side_by_side([target.labels[codes] for target, codes in each])
+
+    def predict_proba(self, X: Any, *, model: str | None = None) -> Array:
+        """Probabilities for new rows: a column for each class, or for each of several targets."""
+        member = self.final if model is None else self[model]
+        if member.kind != "probability":
+            raise KstackError(
+                f"{member.name!r} predicts {member.kind}s, not probabilities. Use predict(), or "
+                "choose another member with model=."
+            )
+        test = np.array(self._applied(X, model).test)
+        return np.column_stack([1 - test, test]) if test.ndim == 1 else test
+
+    def _with_tests(self, names: Collection[str]) -> dict[str, Predictions]:
+        """Some members. After `load`, those that `final` does without predict the test rows now."""
+        self._results |= fill_tests(self._plan, self._results, self._all(names))
+        return self._all(names)
+
+    def _applied(self, X: Any, model: str | None) -> Predictions:
+        name = (self.final if model is None else self[model]).name
+        return apply(self._plan, self._results, [name], X)[name]
 
     def _all(self, names: Collection[str]) -> dict[str, Predictions]:
         if not names:

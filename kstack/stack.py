@@ -7,10 +7,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-import numpy as np
 import pandas as pd
 
-from kstack.engine.apply import apply, fill_tests, in_use, require_models, warn_of_limits
+from kstack.engine.apply import in_use, require_models, warn_of_limits
 from kstack.engine.deadline import deadline_after
 from kstack.engine.devices import count_cores
 from kstack.engine.layout import Layout, Level, as_member, as_members
@@ -29,9 +28,7 @@ from kstack.problem.imported import Missing, flag_in_sample
 from kstack.problem.intake import check_seed, make_problem
 from kstack.problem.job import Fit
 from kstack.problem.metrics import Metric
-from kstack.problem.predictions import Predictions
-from kstack.problem.problem import side_by_side
-from kstack.problem.types import Array, FilePath, Task
+from kstack.problem.types import FilePath, Task
 from kstack.results import Results
 
 if TYPE_CHECKING:
@@ -266,7 +263,9 @@ class Stack(Results):
             Members to fit again whatever the cache holds.
         """
         deadline = deadline_after(time_limit, "time_limit")
-        plan = replace(self._plan.with_mode(mode, holdout), keep_models=keep_models)
+        plan = replace(
+            self._plan.with_mode(mode, holdout), rows_later=keep_models or bool(self._kept)
+        )
         refresh = _names(refresh)
         for name in refresh:
             plan.layout.number_of(name)
@@ -308,35 +307,13 @@ class Stack(Results):
         goal : {"solo", "stack"}, default="solo"
             Whether a trial is scored alone, or in a blend with the rest of its level.
         """
-        from kstack.tuning.tune import Search, tune
+        from kstack.tuning.tune import Tuning, tune
 
-        search = Search(name, n_trials, timeout, space, keep, goal)
-        layout, study = tune(self._plan, search, self._resources)
-        self._change(layout, layout.number_of(name), [name])
+        tuning = Tuning(name, n_trials, timeout, space, keep, goal)
+        layout, study = tune(self._plan, tuning, self._resources)
+        number = layout.number_of(name)
+        self._change(layout, number, [name, *layout[number].searches[name][-1].trials])
         return study
-
-    def predict(self, X: Any, *, model: str | None = None) -> Array:
-        """Labels or values for new rows, by `final` or by ``model``.
-
-        It needs ``run(keep_models=True)``. Labels follow the member's fitted decision.
-        """
-        member = self._applied(X, model)
-        assert member.test is not None
-        if self.problem.targets[0].classes is None:
-            return np.array(self.problem.metric.convert(member.test))
-        each = zip(self.problem.targets, self.problem.by_target(member.test_labels()), strict=True)
-        return side_by_side([target.labels[codes] for target, codes in each])
-
-    def predict_proba(self, X: Any, *, model: str | None = None) -> Array:
-        """Probabilities for new rows: a column for each class, or for each of several targets."""
-        member = self.final if model is None else self[model]
-        if member.kind != "probability":
-            raise KstackError(
-                f"{member.name!r} predicts {member.kind}s, not probabilities. Use predict(), or "
-                "choose another member with model=."
-            )
-        test = np.array(self._applied(X, model).test)
-        return np.column_stack([1 - test, test]) if test.ndim == 1 else test
 
     def save(self, path: FilePath) -> None:
         """Write the stack with its fitted models, for `kstack.load`. The file holds pickles."""
@@ -383,20 +360,14 @@ class Stack(Results):
         self._say(f"Wrote {path}: {count(len(frame), 'row')} from {member.name!r}.")
         return frame
 
-    def _with_tests(self, names: Collection[str]) -> dict[str, Predictions]:
-        """Some members. After `load`, those that `final` does without predict the test rows now."""
-        self._results |= fill_tests(self._plan, self._results, self._all(names))
-        return self._all(names)
-
-    def _applied(self, X: Any, model: str | None) -> Predictions:
-        name = (self.final if model is None else self[model]).name
-        return apply(self._plan, self._results, [name], X)[name]
-
     def _say(self, text: str) -> None:
         self._resources.progress.say(text)
 
     def _change(self, layout: Layout, level: int, names: Collection[str]) -> None:
         """Take a new layout, and forget the results that the change at ``level`` outdates."""
+        ran = self._plan.layout.numbers
+        # What stands on a level that lacked a member for want of time is outdated too.
+        level = min([level, *(at for n, at in self._plan.whole.numbers.items() if n not in ran)])
         self._plan = self._plan.with_layout(layout)
         kept = {name for name, at in layout.numbers.items() if at <= level} - set(names)
         self._results = {name: result for name, result in self._results.items() if name in kept}

@@ -1,6 +1,7 @@
 """The examples and recipes run, and the layout is as the docs say."""
 
 import ast
+import inspect
 import re
 import shutil
 from pathlib import Path
@@ -9,6 +10,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import kstack
+from kstack.cli import main
 from tests.helpers import ROOT
 
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -67,7 +70,13 @@ LAYERS = [
     {"stack"},
     {"cli", "autopilot", "presets", "estimators", "__init__", "__main__"},
 ]
-HOMES = {"diskcache": "engine", "joblib": "engine", "optuna": "tuning", "matplotlib": "report"}
+HOMES = {
+    "diskcache": "engine",
+    "joblib": "engine",
+    "distributed": "engine",
+    "optuna": "tuning",
+    "matplotlib": "report",
+}
 
 
 def test_imports_point_down():
@@ -82,3 +91,31 @@ def test_imports_point_down():
                 if upward or HOMES.get(top, home) != home:
                     wrong.append((file.name, ast.unparse(node)))
     assert wrong == []
+
+
+FOR_FRONTS = {"from_download", "problem"}
+
+
+def test_the_reference_has_every_public_name_with_its_arguments():
+    page = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    verbs = {name for name in dir(kstack.Stack) if not name.startswith("_")}
+    for owner, names in ((kstack, kstack.__all__), (kstack.Stack, verbs - FOR_FRONTS)):
+        for name in names:
+            call = re.search(rf"[`.\n]{name}(?:\(([^`]*?)\)(?:`|\n)|`)", page)
+            assert call, name
+            if call[1]:
+                own = inspect.signature(getattr(owner, name)).parameters
+                listed = re.findall(r"(?:^|,\s+)\**(\w+)", call[1])
+                assert set(listed) <= set(own), name
+    assert all(option.opts[0] in page for option in main.commands["run"].params[1:])
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+                assert anchor in anchors, (page.name, path, anchor)

@@ -9,6 +9,7 @@ from sklearn import ensemble
 from sklearn.base import clone
 from sklearn.datasets import make_multilabel_classification
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import (
     GridSearchCV,
@@ -125,6 +126,14 @@ def test_sparse_input_a_rare_class_and_several_labels_a_row():
     X, y = make_multilabel_classification(random_state=0)
     members = [("near", KNeighborsClassifier()), ("tree", classifiers()[0][1])]
     assert_alike(members, X, y, X[:9], final_estimator=KNeighborsClassifier(), cache="cache")
+
+
+def test_a_column_of_text():
+    text, y = pd.Series(["good film", "bad film", "good", "dull and bad"] * 9), np.arange(36) % 2
+    members = [("words", make_pipeline(CountVectorizer(), LogisticRegression()))]
+    ours = StackingClassifier(members, cache="cache").fit(text, y)
+    theirs = ensemble.StackingClassifier(members).fit(text, y)
+    assert_allclose(ours.predict_proba(text), theirs.predict_proba(text))
 
 
 def test_prefit_estimators_and_a_stack_as_the_final_estimator():

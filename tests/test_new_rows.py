@@ -13,7 +13,17 @@ from sklearn.svm import LinearSVC
 
 import kstack
 from kstack import Average, BestWeights, KstackError, Linear, Model, Stack
-from tests.helpers import BOOSTERS, ROOT, booster, numeric, quiet_stack, raw, run_script, sources
+from tests.helpers import (
+    BOOSTERS,
+    ROOT,
+    booster,
+    fit_one,
+    numeric,
+    quiet_stack,
+    raw,
+    run_script,
+    sources,
+)
 
 
 def three_levels(stack, task):
@@ -91,6 +101,28 @@ def test_models_are_fitted_once_and_last_until_their_member_changes():
     assert len(stack.run().predict(X_test, model="b")) == 30
     with pytest.raises(KstackError, match="not kept"):
         stack.run(refresh=["b"]).predict(X_test, model="b")
+
+
+def test_fold_models_never_stand_in_for_a_refit_and_twins_both_keep_theirs():
+    X, y, X_test = numeric("regression")
+    stack = quiet_stack(X, target=y).add_level({"a": Ridge()}).run(keep_models=True)
+    with pytest.raises(KstackError, match="not kept"):
+        stack.add("a", Model(Ridge(), refit=True)).run().predict(X_test)
+    stack.add("b", Ridge()).run(keep_models=True, refresh=["a", "b"])
+    assert_allclose(stack.predict(X_test, model="a"), Ridge().fit(X, y).predict(X_test))
+    assert_allclose(stack.predict(X_test, model="b"), fit_one(Ridge(), X, y, X_test).test)
+
+
+def test_a_test_table_without_ids_keeps_the_saved_sample():
+    X, y, X_test = numeric()
+    X.assign(label=y).to_csv("train.csv", index=False)
+    X_test.to_csv("test.csv", index=False)
+    pd.DataFrame({"ImageId": range(1, 31), "Label": 0}).to_csv("sample.csv", index=False)
+    stack = Stack.from_folder(".", cache=None).add_level([LogisticRegression()])
+    stack.run(keep_models=True).save("saved")
+    assert kstack.load("saved", test=X_test).write_submission().equals(stack.write_submission())
+    with pytest.raises(KstackError, match="no ids to match them by"):
+        kstack.load("saved", test=X_test[:9]).write_submission()
 
 
 def test_members_that_cannot_predict_are_named_unless_they_have_no_weight(capsys):

@@ -61,6 +61,11 @@ def fit_until(
         plan.cut_to(next(k for k in range(plan.n_seeds + 1) if (plan, k) not in schedule.whole))
 
 
+def _of_seed(units: Sequence[Unit], plan: MemberPlan, repeat: int) -> list[Unit]:
+    keys = {unit.key for unit in plan.fold_units(repeat)}
+    return [unit for unit in units if unit.key in keys]
+
+
 class _Schedule:
     def __init__(
         self,
@@ -73,7 +78,7 @@ class _Schedule:
         self.plans, self.at_least_one = list(lacking), at_least_one
         self.whole: set[tuple[MemberPlan, int]] = set()
         rounds = [
-            _Round(plan, repeat, [unit for unit in units if unit.repeat == repeat])
+            _Round(plan, repeat, _of_seed(units, plan, repeat))
             for repeat in range(max((plan.n_seeds for plan in lacking), default=0))
             for plan, units in lacking.items()
             if repeat < plan.n_seeds

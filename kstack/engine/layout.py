@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 from typing import Any, TypeAlias
 
 from kstack.combiners.base import Combiner
@@ -17,6 +16,18 @@ Member: TypeAlias = Model | Combiner | Imported
 
 
 @dataclass(frozen=True)
+class Search:
+    """What one call of `Stack.tune` did to a member."""
+
+    #: A digest of the space.
+    space: str
+    before: Member
+    won: bool
+    #: The members that it added.
+    trials: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Level:
     """One level. Without ``inputs``, it sees all the members of the level below."""
 
@@ -25,23 +36,29 @@ class Level:
     passthrough: bool = False
     #: Its own folds, or how many to make.
     cv: Folds | int | None = None
-    #: For each member that tuning selected, the one that was tuned: itself, or another.
-    tuned: Mapping[str, str] = field(default_factory=dict)
-    #: For a member that was tuned: each space that was searched, and what it was before that.
-    history: Mapping[str, Mapping[str, Member]] = field(default_factory=dict)
+    #: The searches that each member has been through, in order.
+    searches: Mapping[str, Sequence[Search]] = field(default_factory=dict)
 
     @property
-    def given(self) -> set[str]:
-        """The names of the stack's own members, less the trials that tuning added."""
-        return {name for name in self.own if self.tuned.get(name, name) == name}
+    def trials(self) -> set[str]:
+        """The members that tuning added."""
+        return {name for own in self.searches.values() for one in own for name in one.trials}
 
-    def forgetting(self, names: Collection[str]) -> "Level":
-        """The level with no record of how some members were tuned."""
-        return replace(
-            self,
-            tuned={name: of for name, of in self.tuned.items() if name not in names},
-            history={name: own for name, own in self.history.items() if name not in names},
-        )
+    @property
+    def tuned(self) -> set[str]:
+        """The members that tuning selected."""
+        won = {name for name, own in self.searches.items() if any(one.won for one in own)}
+        return won | self.trials
+
+    def undoing(self, name: str, start: int = 0) -> "Level":
+        """The level as it was before a member's searches, from the one numbered ``start`` on."""
+        searches = self.searches.get(name, ())
+        if not (undone := searches[start:]):
+            return self
+        added = {trial for one in undone for trial in one.trials}
+        members = {own: member for own, member in self.members.items() if own not in added}
+        members |= {name: undone[0].before} if name in members else {}
+        return replace(self, members=members, searches={**self.searches, name: searches[:start]})
 
     @property
     def own(self) -> dict[str, Model | Combiner]:
@@ -89,7 +106,7 @@ class Layout:
 
     def place_for(self, members: Mapping[str, Member]) -> int:
         """The level with exactly these names, as when a cell is run twice; or else a new one."""
-        same = (number for number, level in self if level.given == set(members))
+        same = (number for number, level in self if set(level.own) - level.trials == set(members))
         return next(same, len(self) + 1)
 
     def seen_by(self, number: int) -> Sequence[str]:
@@ -128,43 +145,29 @@ class Layout:
 
     def with_members(self, number: int, members: Mapping[str, Member]) -> "Layout":
         """Add members to a level, or replace those with the same names."""
-        level = Level({}) if number == len(self) + 1 else self[number].forgetting(members)
+        level = Level({}) if number == len(self) + 1 else self[number]
+        for name in members:
+            level = level.undoing(name)
         return self.with_level(number, replace(level, members={**level.members, **members}))
 
     def before_tuning(self, name: str, space: str) -> "Layout":
         """The layout with a search of this space undone, so that a cell run twice repeats it."""
         number = self.number_of(name)
-        level, history = self[number], self[number].history.get(name, {})
-        if space not in history:
-            return self
-        earlier = dict(takewhile(lambda step: step[0] != space, history.items()))
-        trials = [own for own, of in level.tuned.items() if of == name != own]
-        level = self.without(*trials)[number].forgetting([name])
-        changed = any(member is not history[space] for member in earlier.values())
-        level = replace(
-            level,
-            members={**level.members, name: history[space]},
-            tuned={**level.tuned, **({name: name} if changed else {})},
-            history={**level.history, name: earlier},
-        )
-        return self.without(*trials).with_level(number, level)
+        spaces = [one.space for one in self[number].searches.get(name, ())]
+        start = spaces.index(space) if space in spaces else len(spaces)
+        return self.with_level(number, self[number].undoing(name, start))
 
     def with_tuned(
         self, name: str, space: str, winner: Member | None, trials: Mapping[str, Member]
     ) -> "Layout":
         """The layout with a member's best setting, if it was beaten, and some further trials."""
         number = self.number_of(name)
-        level, new = self[number], {name: winner} if winner else {}
-        for wish, member in trials.items():
-            new[_free(wish, self.numbers)] = member
-        history = {**level.history.get(name, {}), space: level.members[name]}
-        level = replace(
-            level,
-            members={**level.members, **new},
-            tuned={**level.tuned, **dict.fromkeys(new, name)},
-            history={**level.history, name: history},
-        )
-        return self.with_level(number, level)
+        level = self[number]
+        added = {_free(wish, self.numbers): member for wish, member in trials.items()}
+        search = Search(space, level.members[name], winner is not None, tuple(added))
+        members = {**level.members, name: winner or level.members[name], **added}
+        searches = {**level.searches, name: (*level.searches.get(name, ()), search)}
+        return self.with_level(number, replace(level, members=members, searches=searches))
 
     def without(self, *names: str) -> "Layout":
         """Drop members, also from any inputs, and any level that this leaves empty at the top."""
@@ -172,7 +175,7 @@ class Layout:
             self.number_of(name)
         levels = [
             replace(
-                level.forgetting(names),
+                level,
                 members={own: member for own, member in level.members.items() if own not in names},
                 inputs=level.inputs and tuple(own for own in level.inputs if own not in names),
             )

@@ -44,6 +44,10 @@ def run_level(
     ledger, title = Ledger(session), f"Level {number}"
     plans = [MemberPlan(name, own, inputs.folds, session) for name, own in jobs.items()]
     lacking = {plan: ledger.lacking(plan, plan.units) for plan in plans}
+    # Of units that are alike, one is fitted: the first, unless another's model is to be kept.
+    each = sorted((unit for own in lacking.values() for unit in own), key=lambda u: not u.keep)
+    chosen = {unit.key: unit for unit in reversed(each)}
+    lacking = {plan: [chosen[unit.key] for unit in own] for plan, own in lacking.items()}
     for plan in (plan for plan in plans if lacking[plan]):
         ledger.announce(plan, upper=bool(inputs.below))
     if deadline < inf:
@@ -69,7 +73,7 @@ def run_level(
 
 def fit_all(units: Sequence[Unit], ledger: Ledger, title: str) -> None:
     """Fit some lacking units; side by side, the longest go first."""
-    if not (units := list({unit.key: unit for unit in reversed(units)}.values())[::-1]):
+    if not (units := list({unit.key: unit for unit in units}.values())):
         return
     pool = ledger.session.pool
     pool.expect(units)

@@ -56,7 +56,7 @@ class Pool:
         self._may_spawn = not (confined or multiprocessing.current_process().daemon)
         self._here, self._threads, self._processes = Here(), Threads(), Processes()
         self._venue: Venue = self._here
-        self._any_gpu = False
+        self._any_gpu = self._hurried = False
         self._tasks: dict[str, _Task] = {}
         #: The units that must run with no other, and where.
         self._solo: dict[str, Venue] = {}
@@ -69,6 +69,7 @@ class Pool:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._held:
             self.stop_all()
+            self._threads.close(interrupted=kind is KeyboardInterrupt or self._hurried)
             for venue in filter(None, (self._processes, self._cluster)):
                 venue.close(interrupted=kind is KeyboardInterrupt)
 
@@ -84,6 +85,7 @@ class Pool:
         work, longest = times * sum(u.cost for u in units), max(u.cost for u in units)
         travels = any(unit.job.travels for unit in units)
         self._any_gpu = any(unit.job.gpus is not None for unit in units)
+        self._hurried |= seconds < inf
         sharing = all(unit.shares_a_process for unit in units)
         light = work < _TRIVIAL or (longest < _BRIEF and self._width <= _MOST_THREADS)
         # Only a process can be stopped.

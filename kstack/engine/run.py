@@ -45,8 +45,8 @@ class Plan:
     seed: int
     mode: str = "stacking"
     holdout: float = 0.1
-    #: Whether the fitted models are kept, for rows that come later.
-    keep_models: bool = False
+    #: Whether fitted models are kept, for rows that come later.
+    rows_later: bool = False
     #: All that the user asked for, where a time limit has left ``layout`` with only a part.
     asked: Layout | None = None
 
@@ -79,7 +79,7 @@ class Plan:
 
     def inputs(self, number: int, results: Mapping[str, Predictions]) -> Inputs:
         """What a level is given, once the members that it sees have their ``results``."""
-        level, later = self.layout[number], self.keep_models
+        level, later = self.layout[number], self.rows_later
         if number == 1:
             return Inputs(self.problem, self.first_folds, rows_later=later)
         below = [results[name] for name in self.layout.seen_by(number)]
@@ -133,10 +133,9 @@ class Plan:
             level = run_level(
                 number, jobs, inputs, session, until, at_least_one=not (results or imports)
             )
+            tuned = plan.layout[number].tuned
             finished = {
-                name: replace(own, notes=(_TUNED, *own.notes))
-                if name in plan.layout[number].tuned
-                else own
+                name: replace(own, notes=(_TUNED, *own.notes)) if name in tuned else own
                 for name, own in level.finished.items()
             }
             fitted = {name: (member.oof, member.test) for name, member in finished.items()}

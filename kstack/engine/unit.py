@@ -5,7 +5,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -70,26 +70,28 @@ class Failure:
 Outcome: TypeAlias = Fit | Failure
 
 
-def perform(unit: Unit, threads: int, config: dict[str, Any]) -> Outcome | None:
+def perform(
+    unit: Unit, threads: int, config: dict[str, Any], *, in_thread: bool = False
+) -> Outcome | None:
     """Fit a unit under scikit-learn's ``config``.
 
+    A thread may outlive its run, so it leaves the process's settings for the pool to put back.
     None means that this worker cannot run the caller's version of the code.
     """
     seen: list[type[Warning]] = []
     _warnings.set(seen)
     try:
-        with quietly(), sklearn.config_context(**config):
-            recipe = unit.parcel.open()
-            if recipe is None:
+        with ExitStack() as context:
+            context.enter_context(nullcontext() if in_thread else quietly())
+            context.enter_context(sklearn.config_context(**config))
+            if (recipe := unit.parcel.open()) is None:
                 return None
-            job, seed = replace(unit.job, recipe=recipe), unit.seed or 0
-            seeds = unit.parcel.own_code and unit.seed is not None
-            with (
-                limit_threads(threads),
-                _global_seed(seed + unit.repeat) if seeds else nullcontext(),
-            ):
-                start = time.perf_counter()
-                fit = job.fit(unit.train, unit.valid, seed, unit.repeat, threads, unit.folds)
+            job, seed, limit = replace(unit.job, recipe=recipe), unit.seed, limit_threads(threads)
+            context.enter_context(nullcontext() if in_thread else limit)
+            if unit.parcel.own_code and seed is not None:
+                context.enter_context(_global_seed(seed + unit.repeat))
+            start = time.perf_counter()
+            fit = job.fit(unit.train, unit.valid, seed or 0, unit.repeat, threads, unit.folds)
     except Exception as error:  # noqa: BLE001
         kind = "" if isinstance(error, KstackError) else f"{type(error).__name__}: "
         return Failure(f"{kind}{error}".strip(), traceback.format_exc())
@@ -110,7 +112,7 @@ def quietly() -> Iterator[None]:
 
 
 def limit_threads(threads: int) -> Any:
-    """A context in which BLAS and OpenMP use at most ``threads``."""
+    """Hold BLAS and OpenMP to ``threads``, and return a context whose end undoes that."""
     return thread_pools().limit(limits=threads)
 
 

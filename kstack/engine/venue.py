@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from threading import Thread
 from typing import Any
@@ -43,7 +43,7 @@ class Venue(ABC):
         return outcome
 
     def stop(self, future: Future[Any]) -> None:
-        """End a unit whose outcome is not wanted. A thread can only be left to finish."""
+        """End a unit whose outcome is not wanted."""
         return
 
     def close(self, *, interrupted: bool) -> None:
@@ -55,17 +55,21 @@ class Here(Venue):
     """The caller's own thread."""
 
     def start(self, order: Order) -> Future[Any]:
-        _fulfil(future := Future[Any](), order)
+        future = Future[Any]()
+        future.set_result(perform(order.unit, order.threads, order.config))
         return future
 
 
 class Threads(Venue):
     """Threads that do not keep Python from ending after Ctrl-C."""
 
+    def __init__(self) -> None:
+        self._unwanted: list[Future[Any]] = []
+
     def start(self, order: Order) -> Future[Any]:
         def work() -> None:
             try:
-                _fulfil(future, order)
+                future.set_result(perform(order.unit, order.threads, order.config, in_thread=True))
             except BaseException as error:  # noqa: BLE001
                 future.set_exception(error)  # Such as SystemExit. The caller raises it.
 
@@ -73,9 +77,12 @@ class Threads(Venue):
         Thread(target=work, daemon=True).start()
         return future
 
+    def stop(self, future: Future[Any]) -> None:
+        self._unwanted.append(future)  # A thread can only be left to finish.
 
-def _fulfil(future: Future[Any], order: Order) -> None:
-    future.set_result(perform(order.unit, order.threads, order.config))
+    def close(self, *, interrupted: bool) -> None:
+        # Libraries save and restore the warning filters as they go, and would restore the pool's.
+        wait(self._unwanted, 0 if interrupted else None)
 
 
 class Elsewhere(Venue):

@@ -53,11 +53,11 @@ class Saved:
         plan = replace(self.plan.with_layout(Layout(tuple(levels))), problem=problem)
         results = {name: own.with_test(None, problem) for name, own in self.results.items()}
         results |= fill_tests(plan, results, [final])
-        sample = None
-        if self.sample and (ids := problem.test_ids) is not None:
-            table = self.sample.table.iloc[:0].reindex(range(len(ids)))
-            table[self.sample.id_column(ids.name)] = ids
-            sample = replace(self.sample, table=table)
+        sample = self.sample
+        if sample and (ids := problem.test_ids) is not None:
+            table = sample.table.iloc[:0].reindex(range(len(ids)))
+            table[sample.id_column(ids.name)] = ids
+            sample = replace(sample, table=table)
         return replace(self, plan=plan, results=results, sample=sample)
 
 

@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
+BOOSTERS = ("xgboost", "lightgbm", "catboost")
 #: Settings that live outside an estimator's parameters, and that a copy must keep.
 _SETTINGS = ("_sklearn_output_config", "_metadata_request")
 _SEED = re.compile("seed|random_state")
@@ -60,7 +61,8 @@ def parts(value: Any) -> Iterator[Any]:
             yield from parts(item)
     elif _is_part(value) and not (_clones_itself(value) and value.__sklearn_clone__() is value):
         yield value
-        params = parameters(value)
+        # A booster holds no other estimator, and takes a millisecond to list its parameters.
+        params = {} if package_of(value) in BOOSTERS else parameters(value)
         yield from parts(getattr(value, "__dict__", {}) if params is None else params)
 
 

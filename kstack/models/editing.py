@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any, TypeVar
 
-from kstack.messages import KstackError
-from kstack.models.anatomy import fresh, is_pipeline, last_step
+from kstack.messages import KstackError, some
+from kstack.models.anatomy import fresh, is_pipeline
 from kstack.models.boosters import booster_for
 from kstack.models.model import Model
 
@@ -14,11 +15,20 @@ Editable = TypeVar("Editable")
 
 
 def current_value(member: Any, name: str) -> Any:
-    """A parameter of a member's last step, or of a combiner; None if it is unset or unknown."""
-    last = last_step(member.estimator) if isinstance(member, Model) else member
-    if booster := booster_for(last):
-        return booster.setting(last, booster.names_for(name))[1]
-    return getattr(last, name, None)
+    """A parameter as `edited` names it. None if it is unset, and ``...`` if there is no such."""
+    owner = member.estimator if isinstance(member, Model) else member
+    while is_pipeline(owner):
+        step, name = _route(owner, name)
+        owner = owner.named_steps[step]
+    if booster := booster_for(owner):
+        return booster.setting(owner, booster.names_for(name))[1] if name else owner
+    return reduce(lambda own, part: getattr(own, part, ...), filter(None, name.split("__")), owner)
+
+
+def _route(pipeline: Any, name: str) -> tuple[str, str]:
+    """The step that a name is for, and the rest of the name."""
+    step, _, rest = name.partition("__")
+    return (step, rest) if step in pipeline.named_steps else (pipeline.steps[-1][0], name)
 
 
 def edited(member: Editable, settings: Mapping[str, Any]) -> Editable:
@@ -29,26 +39,31 @@ def edited(member: Editable, settings: Mapping[str, Any]) -> Editable:
         if not isinstance(member, Model):
             return type(member)(**vars(member) | dict(settings))
         estimator = fresh(member.estimator)
-        for name, value in settings.items():
-            _set(estimator, name, fresh(value))
+        _set(estimator, fresh(dict(settings)))
     except (TypeError, ValueError) as error:
         raise KstackError(str(error)) from error
     return replace(member, estimator=estimator)
 
 
-def _set(estimator: Any, name: str, value: Any) -> None:
+def _set(estimator: Any, settings: Mapping[str, Any]) -> None:
     if is_pipeline(estimator):
-        step, _, rest = name.partition("__")
-        if step not in estimator.named_steps and not rest:
-            return _set(estimator.steps[-1][1], name, value)
-        if step in estimator.named_steps and rest:
-            return _set(estimator.named_steps[step], rest, value)
-    if booster := booster_for(estimator):
-        booster.clear(estimator, set(booster.names_for(name)) - {name})
-    if hasattr(estimator, "set_params"):
-        estimator.set_params(**{name: value})
-    elif hasattr(estimator, name):
-        setattr(estimator, name, value)
+        by_step: dict[str, dict[str, Any]] = {}
+        for name, value in settings.items():
+            step, rest = _route(estimator, name)
+            if rest:
+                by_step.setdefault(step, {})[rest] = value
+            else:
+                estimator.set_params(**{step: value})
+        for step, own in by_step.items():
+            _set(estimator.named_steps[step], own)
+    elif hasattr(estimator, "set_params"):
+        if booster := booster_for(estimator):
+            synonyms = {other for name in settings for other in booster.names_for(name)}
+            booster.clear(estimator, synonyms - set(settings))
+        estimator.set_params(**settings)
     else:
-        raise KstackError(f"{type(estimator).__name__} has no attribute {name!r} to set.")
-    return None
+        if unknown := [name for name in settings if not hasattr(estimator, name)]:
+            raise KstackError(
+                f"{type(estimator).__name__} has no attribute {some(unknown)} to set."
+            )
+        vars(estimator).update(settings)

@@ -37,7 +37,7 @@ class PlainJob(Job):
     X: Any
 
     def data(self) -> Sequence[Any]:
-        return self.X, [str(dtype) for dtype in getattr(self.X, "dtypes", ())]
+        return self.X, [str(dtype) for dtype in np.atleast_1d(getattr(self.X, "dtypes", ()))]
 
     def expected_kind(self) -> Kind:
         return "value"

@@ -14,7 +14,7 @@ import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 
-from kstack.problem.ids import text_of
+from kstack.problem.ids import texts_of
 from kstack.problem.tables import recode
 from kstack.problem.types import Array, Table
 
@@ -193,10 +193,8 @@ def _fill_matrix(X: Table, fill: Array) -> Table:
 def _levels(column: pd.Series) -> pd.Index:
     """The texts of the values that occur, in the order of the user's categories or else sorted."""
     if column.dtype == "category":
-        texts = [text_of(level) for level in column.cat.remove_unused_categories().cat.categories]
-    else:
-        texts = sorted(text_of(value) for value in column.dropna().unique())
-    return pd.Index(texts, dtype=object).unique()
+        return texts_of(column.cat.remove_unused_categories().cat.categories).unique()
+    return pd.Index(sorted(texts_of(column.dropna().unique()).tolist()), dtype=object).unique()
 
 
 def _untouched(column: pd.Series) -> pd.Series:

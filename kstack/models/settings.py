@@ -5,7 +5,7 @@ from math import log2
 from numbers import Integral
 from typing import Any
 
-from kstack.models.anatomy import package_of, parts
+from kstack.models.anatomy import BOOSTERS, package_of, parts
 from kstack.models.boosters import booster_for
 
 _THREADED = ("sklearn.ensemble._forest", "sklearn.neighbors")
@@ -82,7 +82,7 @@ def gains_from_threads(estimator: Any) -> bool:
 def suits_threads(estimator: Any) -> bool:
     """Whether several copies can be fitted side by side in one process."""
     return all(
-        package_of(part) in ("xgboost", "lightgbm", "catboost", "kstack")
+        package_of(part) in (*BOOSTERS, "kstack")
         or (
             type(part).__module__.startswith(_THREAD_SAFE)
             and getattr(part, "solver", None) != "liblinear"

@@ -20,6 +20,12 @@ def text_of(value: object) -> str:
     return str(value)
 
 
+def texts_of(values: Any) -> pd.Index:
+    """`text_of` each value, as Python strings. Those that already are cost no call each."""
+    strings = pd.api.types.infer_dtype(values) == "string"
+    return pd.Index(np.asarray(values, object) if strings else list(map(text_of, values)), object)
+
+
 def as_text(values: Any) -> pd.Index:
     """The canonical text of each value. There must be no gaps."""
     index: pd.Index = pd.Index(values)

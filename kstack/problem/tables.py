@@ -10,7 +10,7 @@ from scipy import sparse
 
 from kstack.messages import KstackError, count, notice, some, suggest
 from kstack.problem.files import find_column, read_table
-from kstack.problem.ids import text_of
+from kstack.problem.ids import text_of, texts_of
 from kstack.problem.types import Rows, Table
 
 #: Text that models would read as quantities, if the whole column were like it.
@@ -136,7 +136,7 @@ def _cast(column: pd.Series, like: pd.Series, where: str) -> pd.Series:
 def recode(column: pd.Series, levels: pd.Index) -> Rows:
     """The position of each value's text in ``levels``; -1 for a gap or an unknown value."""
     codes, values = pd.factorize(column)
-    positions = levels.get_indexer(pd.Index([text_of(value) for value in values], dtype=object))
+    positions = levels.get_indexer(texts_of(values))
     return np.append(positions, -1)[codes]
 
 

@@ -88,9 +88,13 @@ class Proposer:
                 else RandomSampler(seed)
             )
             asked = self._scout.ask()
-            settings = self.settings(asked, number)
+            try:
+                settings = self.settings(asked, number)
+            except optuna.TrialPruned:  # The space itself turns this setting down.
+                continue
+            finally:
+                self._scout.tell(asked, state=TrialState.FAIL)  # The sampler passes over these.
             proposal = Proposal(asked.params, asked.distributions, settings, asked.user_attrs)
-            self._scout.tell(asked, state=TrialState.FAIL)  # The sampler passes over these.
             if proposal.params not in tried:
                 return proposal
         return None
@@ -111,9 +115,15 @@ class Proposer:
     def as_given(self, member: Model | Combiner) -> Proposal:
         """Trial 0, with those of the member's own values that lie in the space."""
         probe = self.propose(0, [], [])
-        assert probe is not None
-        own = {}
-        for name, distribution in probe.distributions.items():
+        if probe is None:
+            raise KstackError("space(trial) raised TrialPruned for every setting that was drawn.")
+        own, built_in = {}, isinstance(self._space, BuiltIn)
+        # A space that also sets something else does not hold the member, whatever its values.
+        more = {name: value for name, value in probe.settings.items() if name not in probe.params}
+        inside = built_in or all(
+            describe(current_value(member, k)) == describe(more[k]) for k in more
+        )
+        for name, distribution in probe.distributions.items() if inside else ():
             value = current_value(member, name)
             dimension = self._space.dimensions[name] if isinstance(self._space, BuiltIn) else None
             if isinstance(dimension, Range):

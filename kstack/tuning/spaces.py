@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from math import isfinite
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -34,7 +35,8 @@ class Range:
     def around(self, value: Any) -> "Range":
         """The range, widened to take in the user's own value."""
         kind = type(self.low)
-        if not isinstance(value, Real) or (self.log and value <= 0) or kind(value) != value:
+        usable = isinstance(value, Real) and isfinite(value) and (not self.log or float(value) > 0)
+        if not usable or kind(value) != value:
             return self
         if kind is float and isinstance(value, int) and self.high <= 1 < value:
             return self  # A count, where the range is of shares.

@@ -35,7 +35,7 @@ _GOALS = ("solo", "stack")
 
 
 @dataclass(frozen=True)
-class Search:
+class Tuning:
     """The arguments of `Stack.tune`."""
 
     name: str
@@ -58,36 +58,41 @@ class Search:
             )
 
 
-def tune(plan: Plan, search: Search, resources: Resources) -> tuple[Layout, optuna.Study]:
+def tune(plan: Plan, tuning: Tuning, resources: Resources) -> tuple[Layout, optuna.Study]:
     """The layout with the member's best setting and any further trials to keep, and the study."""
-    deadline, name = deadline_after(search.timeout, "timeout"), search.name
-    mark = _mark(search.space, "space=")
+    deadline, name = deadline_after(tuning.timeout, "timeout"), tuning.name
+    mark = _mark(tuning.space, "space=")
     layout = plan.whole.before_tuning(name, mark)
-    plan, member = replace(plan.with_layout(layout), keep_models=False), layout.member(name)
+    plan, member = replace(plan.with_layout(layout), rows_later=False), layout.member(name)
     if isinstance(member, Imported):
         raise KstackError(f"{name!r} is imported, so there is nothing to fit. Tune one of yours.")
-    space, metric = search.space or built_in(name, member), plan.problem.metric
+    space, metric = tuning.space or built_in(name, member), plan.problem.metric
     direction = StudyDirection.MAXIMIZE if metric.greater_is_better else StudyDirection.MINIMIZE
     with hushed(), resources.session(plan.seed) as session:
         proposer = Proposer(space, plan.seed, direction)
         proposer.as_given(member)  # A faulty space fails here, before any fit.
-        inputs, others = _surroundings(plan, search, session)
-        judge = Judge(inputs, others if search.goal == "stack" else ())
+        inputs, others = _surroundings(plan, tuning, session)
+        judge = Judge(inputs, others if tuning.goal == "stack" else ())
         race = Race(name, member, proposer, judge, Ledger(session))
         identity = digest(
             [unit.key for unit in race.runner({}).plan.units],
-            mark if search.space else _mark(space, "The space"),
+            mark if tuning.space else _mark(space, "The space"),
             _mark(metric, "The metric"),
             [session.digests(other.oof) for other in judge.partners],
             plan.seed,
         )
-        about = {"metric": metric.name, "goal": search.goal}
+        about = {"metric": metric.name, "goal": tuning.goal}
         with open_study(resources.caches, identity, name, direction, about) as (study, file):
-            _extend(study, file, race, search, deadline)
+            _extend(study, file, race, tuning, deadline)
         best = _best(study)
         assert best is not None
         winner = edited(member, proposer.replay(best)) if best.number else None
-        more = worth_keeping(race, study.trials, best, others, search.keep) if search.keep else {}
+        more = worth_keeping(race, study.trials, best, others, tuning.keep) if tuning.keep else {}
+    if len(study.trials) > 2 and len({trial.value for trial in study.trials}) == 1:
+        notice(
+            f"Every trial of {name!r} scored exactly the same. Check the parameters' spelling: "
+            "LightGBM and XGBoost ignore names that they do not know."
+        )
     resources.progress.say(_summary(name, study, more))
     return layout.with_tuned(name, mark, winner, more), study
 
@@ -101,24 +106,24 @@ def _mark(value: Any, what: str) -> str:
     return digest(mark.parameters, mark.code)
 
 
-def _surroundings(plan: Plan, search: Search, session: Session) -> tuple[Inputs, list[Predictions]]:
+def _surroundings(plan: Plan, tuning: Tuning, session: Session) -> tuple[Inputs, list[Predictions]]:
     """What the member is given, and the rest of its level if that counts. It runs what it needs."""
-    name, metric = search.name, plan.problem.metric
+    name, metric = tuning.name, plan.problem.metric
     number = plan.layout.number_of(name)
     upto = plan.with_layout(Layout(plan.layout.levels[:number]))
     kind = upto.rehearse()[-1][name][0].expected_kind()
     others = [one for one in plan.layout[number].members if one != name]
-    if search.goal == "stack" and not others:
+    if tuning.goal == "stack" and not others:
         raise KstackError(
             f"goal='stack' tunes {name!r} for a blend with the rest of level {number}, and it is "
             "alone there. Add the others first, or use goal='solo'."
         )
-    if search.goal == "solo" and kind not in TAKES[metric.needs]:
+    if tuning.goal == "solo" and kind not in TAKES[metric.needs]:
         raise KstackError(
             f"{name!r} predicts {kind}s, which have no {metric.name}. {GET_PROBABILITIES}, or "
             "tune it with goal='stack'."
         )
-    others = others if search.goal == "stack" or search.keep else []
+    others = others if tuning.goal == "stack" or tuning.keep else []
     needed = upto.with_layout(
         upto.layout.without(*(one for one in upto.layout[number].members if one not in others))
     )
@@ -138,13 +143,13 @@ def _best(study: optuna.Study) -> FrozenTrial | None:
 
 
 def _extend(
-    study: optuna.Study, file: Path | None, race: Race, search: Search, deadline: float
+    study: optuna.Study, file: Path | None, race: Race, tuning: Tuning, deadline: float
 ) -> None:
     """Bring the study up to its number of trials."""
     stored, progress = study.trials, race.ledger.session.progress
-    missing = max(search.n_trials - len(stored), 0)
-    with progress.bar(f"Tuning {search.name}", missing, "trial") as bar:
-        for trial in race.run(stored, _best(study), search.n_trials, deadline) if missing else ():
+    missing = max(tuning.n_trials - len(stored), 0)
+    with progress.bar(f"Tuning {tuning.name}", missing, "trial") as bar:
+        for trial in race.run(stored, _best(study), tuning.n_trials, deadline) if missing else ():
             with disk_faults(file):
                 study.add_trial(trial)
             if trial.state == TrialState.COMPLETE and (best := _best(study)):
@@ -155,7 +160,7 @@ def _extend(
         if file:
             file.unlink()  # Or the next call would find the failures, whatever had been mended.
         raise KstackError(
-            f"Every trial of {search.name!r} failed. The last: {trials[-1].user_attrs.get('error')}"
+            f"Every trial of {tuning.name!r} failed. The last: {trials[-1].user_attrs.get('error')}"
         )
 
 

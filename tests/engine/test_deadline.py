@@ -65,6 +65,14 @@ def test_the_first_member_always_finishes_with_one_seed_and_can_be_submitted():
     assert_allclose(stack.write_submission()["target"], one_seed.test)
 
 
+def test_an_edit_outdates_what_was_built_without_a_skipped_member():
+    stack = make({"a": Ridge()}).add_level({"m": Average(), "n": Average()}).run()
+    stack.add("b", Lasso()).run(time_limit=1e-6)
+    assert list(stack) == ["a", "m", "n"]
+    with pytest.raises(KstackError, match="Call run"):
+        stack.remove("n").write_submission()
+
+
 def test_what_is_cached_needs_no_time():
     stack = make({"a": Ridge(), "b": Lasso()}).add_level([Average()]).run()
     assert sources(stack.run(time_limit=1e-6)) == dict.fromkeys(["a", "b", "average"], "cached")

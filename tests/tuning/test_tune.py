@@ -1,4 +1,5 @@
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, SVR, LinearSVC
+from threadpoolctl import threadpool_info
 
 from kstack import Average, BestWeights, KstackError, Linear, Metric, Model
 from tests.helpers import BOOSTERS, booster, numeric, quiet_stack, sources
@@ -188,6 +190,7 @@ def test_a_failing_trial_is_passed_over_and_if_all_fail_the_cause_is_raised():
         (RandomForestRegressor(3), "regression"),
         (ElasticNet(), "regression"),
         (make_pipeline(StandardScaler(), LogisticRegression()), "binary"),
+        (LogisticRegression(C=np.inf), "binary"),
         (KNeighborsClassifier(), "binary"),
         (SVC(), "binary"),
         (LinearSVC(), "binary"),
@@ -312,6 +315,57 @@ def test_kept_trials_are_those_that_add_to_the_blend_and_cells_can_be_rerun():
         assert 2 <= len(board) <= 3
         assert set(board["source"]) == {"cached"}
         assert stack.final.score < board["score"].min() / 100
+
+
+def test_rerun_cells_leave_other_searches_trials_and_upper_inputs_alone():
+    def wider(trial):
+        return {"mix": trial.suggest_float("mix", 2, 3)}
+
+    X, _, _ = numeric("regression", 400)
+    stack = quiet_stack(X, target=0.9 * X["a"] + 0.1 * X["b"], cache="cache")
+    stack.add_level({"m": Column(-3)}).tune("m", n_trials=6, space=mixes, keep=2)
+    names = list(stack)
+    score = stack.add_level({"mean": Average()}, inputs=names).run().final.score
+    stack.add("m", Column(-3)).tune("m", n_trials=6, space=mixes, keep=2)
+    for space, keep in ((mixes, 2), (wider, 0), (wider, 0)):
+        stack.tune("m", n_trials=6, space=space, keep=keep)
+        assert (list(stack.run()), stack.final.score) == ([*names, "mean"], score)
+    assert len(names) > 1
+
+
+@pytest.mark.parametrize(
+    ("space", "n_trials"),
+    [
+        (lambda t: {"ridge__max_iter": t.suggest_categorical("ridge__max_iter", [None, 7])}, 3),
+        (lambda t: {"ridge__max_iter": t.suggest_categorical("ridge__max_iter", [5, 7])}, 2),
+        (lambda t: {"max_iter": t.suggest_categorical("max_iter", [5, 7]), "positive": True}, 3),
+    ],
+)
+def test_the_member_stands_for_a_setting_only_if_it_is_that_setting(space, n_trials):
+    stack = ridge_stack().add("ridge", make_pipeline(StandardScaler(), Ridge(max_iter=5)))
+    assert len(stack.tune("ridge", n_trials=9, space=space).trials) == n_trials
+
+
+def test_a_space_may_turn_a_setting_down():
+    def space(trial):
+        if (alpha := trial.suggest_float("alpha", 0, 9)) < 5:
+            raise optuna.TrialPruned
+        return {"alpha": alpha}
+
+    trials = ridge_stack().tune("ridge", n_trials=6, space=space).trials
+    assert min(trial.params["alpha"] for trial in trials[1:]) >= 5
+
+
+def test_a_name_that_the_library_ignores_is_pointed_out(capsys):
+    stack = ridge_stack().add("m", booster("lightgbm", "regression"))
+    stack.tune("m", n_trials=3, space=lambda t: {"num_leafs": t.suggest_int("n", 2, 30)})
+    assert "Check the parameters' spelling" in capsys.readouterr().err
+
+
+def test_tuning_in_threads_leaves_the_process_as_it_was():
+    before = list(warnings.filters), warnings.showwarning, threadpool_info()
+    ridge_stack(n_jobs=2).add("m", RandomForestRegressor(25)).tune("m", n_trials=4)
+    assert (warnings.filters, warnings.showwarning, threadpool_info()) == before
 
 
 def test_a_timeout_keeps_the_trials_so_far():
