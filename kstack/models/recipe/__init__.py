@@ -1,0 +1,1 @@
+"""The default recipe's own pipeline steps and estimators, in scikit-learn's form."""

@@ -1,0 +1,135 @@
+"""The first step of the recipe's pipelines: any dense table becomes numbers and categories."""
+
+import re
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, TransformerMixin
+
+from kstack.models.prepare import Diet, _dates, is_text, learn_preparation
+from kstack.problem.ids import text_of
+from kstack.problem.types import Array, Table
+
+#: Text with no more levels than this is a plain category.
+FEW_LEVELS = 32
+_SEPARATORS = "/_-. "
+_MOST_PIECES = 5
+#: Trees and networks work in float32.
+_LARGEST = 1e30
+
+Reader = Callable[[pd.Series], dict[str, Any]]
+
+
+class Step(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """A pipeline step."""
+
+
+class Tidy(Step):
+    """Turn a frame or an array into a frame of numbers and numbered categories.
+
+    A date also gives its month, day, weekday and hour. Text with a regular shape, such as
+    ``B/12/P``, also gives its pieces, and stands only for those if it seldom repeats.
+    """
+
+    def fit(self, X: Table, y: Any = None) -> Self:
+        X = pd.DataFrame(X)
+        self.readers_ = {name: read for name, column in X.items() if (read := _reader(column))}
+        self.dropped_ = [name for name in self.readers_ if _seldom_repeats(X[name])]
+        self.preparation_ = learn_preparation(self._taken_apart(X), Diet("category", gaps=True))
+        return self
+
+    def transform(self, X: Table) -> pd.DataFrame:
+        frame: pd.DataFrame = self.preparation_(self._taken_apart(pd.DataFrame(X)))
+        doubles = frame.select_dtypes(np.float64)
+        for name in doubles.columns[(np.abs(doubles.to_numpy()) > _LARGEST).any(axis=0)]:
+            frame[name] = bounded(frame[name].to_numpy())
+        return frame
+
+    def _taken_apart(self, X: pd.DataFrame) -> pd.DataFrame:
+        parts = {
+            f"{name} {part}": values
+            for name, read in self.readers_.items()
+            for part, values in read(X[name]).items()
+        }
+        return appended(X.drop(columns=self.dropped_), parts)
+
+
+def is_id(column: pd.Series) -> bool:
+    """Whether a column counts or names the rows, with no piece that a model could learn from."""
+    if column.dtype.kind in "iu":
+        span = float(column.max()) - float(column.min()) if column.count() else np.inf
+        return len(column) / 2 < span < 2 * len(column) and column.is_unique
+    return _seldom_repeats(column) and _reader(column) is None
+
+
+def appended(frame: pd.DataFrame, columns: Mapping[str, Any]) -> pd.DataFrame:
+    """``frame`` and more columns, renamed where they would clash."""
+    named: dict[Hashable, Any] = {}
+    for name, values in columns.items():
+        while name in frame.columns or name in named:
+            name += "_"
+        named[name] = values
+    return pd.concat([frame, pd.DataFrame(named, index=frame.index)], axis=1) if named else frame
+
+
+def bounded(values: Array) -> Array:
+    """Values that float32 can hold."""
+    return np.asarray(np.clip(values, -_LARGEST, _LARGEST))
+
+
+def categories_of(frame: pd.DataFrame) -> list[str]:
+    """The names of a tidy frame's categorical columns."""
+    return [str(name) for name, kind in frame.dtypes.items() if kind == "category"]
+
+
+def _seldom_repeats(column: pd.Series) -> bool:
+    return is_text(column) and column.nunique() > max(len(column) / 2, FEW_LEVELS / 2)
+
+
+def _reader(column: pd.Series) -> Reader | None:
+    """How to take a column apart, if it has parts."""
+    if not is_text(column):
+        if not pd.api.types.infer_dtype(column).startswith(("date", "period", "string")):
+            return None
+        parts = _calendar(("month", "day", "weekday", "hour"), column)
+        return partial(_calendar, [unit for unit in parts if pd.Series(parts[unit]).nunique() > 1])
+    if column.nunique() <= FEW_LEVELS:
+        return None
+    texts = _texts(column)[1]
+    for separator in _SEPARATORS:
+        counts = texts.str.count(re.escape(separator))
+        usual = int(counts.median())
+        if 0 < usual < _MOST_PIECES and (counts == usual).mean() > 0.9:
+            pieces = _pieces(separator, dict.fromkeys(range(usual + 1), False), column)
+            kept = {
+                position: bool(piece.dropna().str.isdecimal().mean() > 0.99)
+                for position, piece in enumerate(map(pd.Series, pieces.values()))
+                if 1 < piece.nunique() <= len(column) / 2
+            }
+            return partial(_pieces, separator, kept) if kept else None
+    return None
+
+
+def _calendar(units: Any, column: pd.Series) -> dict[str, Any]:
+    dates = _dates(column).dt
+    return {unit: getattr(dates, unit).to_numpy(np.float64) for unit in units}
+
+
+def _texts(column: pd.Series) -> tuple[Array, pd.Series]:
+    codes, values = pd.factorize(column)
+    return codes, pd.Series([text_of(value) for value in values], dtype=object)
+
+
+def _pieces(separator: str, numeric: Mapping[int, bool], column: pd.Series) -> dict[str, Any]:
+    """Some pieces of each text, by position, as numbers where ``numeric`` says so."""
+    codes, texts = _texts(column)
+    split, pieces = [text.split(separator) for text in texts], {}
+    for position, as_number in numeric.items():
+        # The last entry is for the gaps, whose code is -1.
+        own = pd.Series([one[position] if position < len(one) else None for one in [*split, []]])
+        read = pd.to_numeric(own, errors="coerce") if as_number else own
+        pieces[f"piece {position}"] = read.to_numpy(np.float64 if as_number else object)[codes]
+    return pieces
