@@ -1,129 +1,127 @@
 """The default recipe: what ``kstack run`` fits. Its members are ordinary `Model`s."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
-from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.neural_network import MLPClassifier, MLPRegressor
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MaxAbsScaler
 
 from kstack.combiners.average import Average
 from kstack.combiners.base import Combiner
 from kstack.combiners.linear import Linear
+from kstack.combiners.shrunk import Shrunk
 from kstack.combiners.weights import BestWeights
 from kstack.messages import notice, some
 from kstack.models.model import Model
-from kstack.models.prepare import Numeric
-from kstack.models.recipe.encoding import TargetMeans
-from kstack.models.recipe.kernel import KernelClassifier, KernelRegressor
-from kstack.models.recipe.network import AnnealedClassifier, AnnealedRegressor
-from kstack.models.recipe.ratios import Ratios
-from kstack.models.recipe.scaling import Emphasised, Scaled, skew
-from kstack.models.recipe.tidy import Tidy, is_id
+from kstack.models.recipe.kit import Kit
+from kstack.models.recipe.tidy import is_id
+from kstack.problem.predictions import Predictions, best_of, common_rows
+from kstack.problem.types import Table
 from kstack.stack import Stack
 
-_ROUNDS = 3000
-_PATIENCE = 40
-#: Up to this many rows, a table is small enough for a kernel, and for whole trees.
-_SMALL = 4000
-#: Under a time limit, members ask for this many seeds and get as many as there is time for.
-_MOST_SEEDS = 12
-#: A table with more cells is too large for dense, scaled copies.
-_MOST_CELLS = 5e7
+#: The members that `top_level` can hold, from the simplest.
+_BY_SIMPLICITY = ("mean", "ranks", "shrunk", "weights", "stacker")
+#: `Linear` has a coefficient for each member, class and class.
+_MOST_CLASSES_TO_STACK = 10
+#: A lead must be this many standard errors, as judged from this many blocks of rows.
+_STANDARD_ERRORS, _BLOCKS = 1.5, 20
 
 
 def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model]:
-    """Members for the stack's task and table, in order of value for time.
+    """Members that suit the stack's task and table, in order of value for time.
 
-    ``time_limit`` is that of the run. It changes only how many seeds they ask for, so a run with
-    more time carries on from the cache.
+    With the run's ``time_limit`` they ask for more seeds. Nothing else depends on it, so a run
+    with more time carries on from the cache.
     """
-    kit = _Kit(stack, time_limit)
-    small, roomy, dense = kit.rows <= _SMALL, kit.cells <= _MOST_CELLS, kit.dense
+    problem = stack.problem
+    kit = Kit(problem, stack.folds, _useful_columns(problem.X), timed=time_limit is not None)
+    ratios, means, scaled, emphasised = kit.ratios, kit.means, kit.scaled, kit.emphasised
+    small = kit.small
+    if any(np.ptp(t.y[train]) == 0 for t in problem.targets for train, _ in stack.folds.splits):
+        notice("A fold's training rows all have the same target, so only trees can be fitted.")
+        return {"trees": kit.trees()}
     members = {
         "trees": kit.trees(),
-        "lightgbm": kit.boosted(kit.lightgbm(0.05, num_leaves=12 if small else 31)),
-        "kernel": small and dense and kit.columns <= 300 and kit.kernel(),
-        "network": roomy and kit.network(),
-        "catboost": kit.boosted(kit.catboost(), few_levels=0),
-        "lightgbm_extra": kit.boosted(
-            kit.lightgbm(0.07, num_leaves=12 if small else 31, extra_trees=True)
+        "lightgbm": kit.lightgbm(0.05, 12 if small else 31, ratios(), means()),
+        "kernel": kit.kernel(ratios(), means(), scaled(0)),
+        "network": kit.network(ratios(), means(), scaled(6), emphasised(0.25)),
+        "xgboost": kit.xgboost(0.07, 4, means()),
+        "linear": kit.linear(means(), scaled(4)),
+        "lightgbm_extra": kit.lightgbm(
+            0.07, 12 if small else 31, ratios(), means(), extra_trees=True
         ),
-        "network_focused": small and dense and kit.network(focused=True),
-        "linear": roomy and kit.linear(),
-        "xgboost": kit.boosted(kit.xgboost(), ratios=False),
-        "lightgbm_shallow": kit.boosted(
-            kit.lightgbm(0.08, num_leaves=5 if small else 8), encoded=False
+        "catboost": kit.catboost(
+            0.08 if small else 0.1, 5 if small else 6, ratios(), means(few_levels=0)
         ),
+        "network_narrow": kit.network(means(), scaled(0), emphasised(0.5), unskew=True),
+        "lightgbm_shallow": kit.lightgbm(0.08, 5 if small else 8, ratios()),
     }
-    return {name: member for name, member in members.items() if member}
+    wide, huge = kit.columns > 2000, kit.dense and kit.cells > 5e7
+    unsuited = {
+        "kernel": not (small and kit.dense and kit.columns <= 300),
+        "network": wide or huge,
+        "linear": huge,
+        "catboost": wide,
+        "network_narrow": not (small and kit.dense),
+    }
+    return {name: member for name, member in members.items() if not unsuited.get(name)}
 
 
-class _Kit:
-    def __init__(self, stack: Stack, time_limit: float | None) -> None:
-        problem = stack.problem
-        self.classifies = stack.task != "regression"
-        self.features = _useful_columns(problem.X)
-        self.dense = not sparse.issparse(problem.X)
-        self.rows, self.columns = problem.n_rows, len(self.features or range(problem.X.shape[1]))
-        self.cells = self.rows * self.columns if self.dense else problem.X.nnz
-        self.small = self.rows <= _SMALL
-        self.outputs = len(problem.targets[0].labels) if stack.task == "multiclass" else 1
-        self.seeds = 1
-        self.search = 36 if problem.groups is None and not stack.folds.forward else 0
-        self.log = None
-        if not self.classifies and all(t.y.min() > 0 and skew(np.log1p(t.y)) < 0.5 < 1 < skew(t.y) for t in problem.targets):
-            self.log = True
-        self.pace = 1.0
-        self.share = 0.5
-        self.scout = self.booster("lightgbm", "LGBM")(n_estimators=30,learning_rate=.25,num_leaves=12,max_bin=63,colsample_bytree=.5,reg_lambda=1,min_child_samples=10,importance_type='gain')
+def top_level(stack: Stack, imported: Sequence[str] = ()) -> dict[str, Combiner]:
+    """Blends of level 1, from the plain mean to a linear model.
 
-    def booster(self, library, prefix):
-        return getattr(__import__(library), prefix + ("Classifier" if self.classifies else "Regressor"))
-
-    def model(self, steps, last, **options):
-        return Model(make_pipeline(Tidy(), *steps, last), features=self.features, **options)
-
-    def means(self, **k):
-        return TargetMeans(self.scout, self.search, **k)
-
-    def trees(self):
-        cls = ExtraTreesClassifier if self.classifies else ExtraTreesRegressor
-        if self.small:
-            return self.model([], cls(60, max_features=0.4, min_samples_leaf=2))
-        return self.model([], cls(40, max_features=0.4, min_samples_leaf=4, bootstrap=True, max_samples=min(self.rows // 3, 10000)))
-
-    def boosted(self, booster, ratios=True, encoded=True, few_levels=10):
-        steps = [Ratios(self.scout)] * ratios + [self.means(few_levels=few_levels)] * encoded
-        return self.model(steps, booster, early_stopping=_PATIENCE)
-
-    def lightgbm(self, rate, **params):
-        return self.booster("lightgbm", "LGBM")(n_estimators=_ROUNDS, learning_rate=rate * (1.4 if self.outputs > 1 else 1), subsample=.8, subsample_freq=1, colsample_bytree=.5, min_child_samples=8 if self.small else 20, reg_lambda=1, **params)
-
-    def catboost(self):
-        return self.booster("catboost", "CatBoost")(n_estimators=_ROUNDS, learning_rate=(.08 if self.small else .1) * (1.4 if self.outputs > 1 else 1), rsm=.3, depth=5 if self.small else 6, border_count=64 if self.small or self.outputs > 1 else 128)
-
-    def xgboost(self):
-        return self.booster("xgboost", "XGB")(n_estimators=_ROUNDS, learning_rate=.07* (1.4 if self.outputs > 1 else 1), max_depth=4, subsample=.8, colsample_bytree=.4)
-
-    def kernel(self):
-        return self.model([Ratios(self.scout), self.means(), Scaled()], (KernelClassifier if self.classifies else KernelRegressor)())
-
-    def network(self, focused=False):
-        a, m = (AnnealedClassifier, MLPClassifier) if self.classifies else (AnnealedRegressor, MLPRegressor)
-        net = a(m(hidden_layer_sizes=(128, 64), alpha=.1 if self.small else .2, batch_size=64 if self.small else 256, learning_rate_init=.004, max_iter=int(np.clip(2500 / self.rows**.55 , 4, 80))))
-        if focused:
-            return self.model([self.means(), Scaled(), Emphasised(self.scout)], net, log_target=self.log)
-        return self.model([Ratios(self.scout), self.means(), Scaled(6), *[Emphasised(self.scout, .25)] * self.small], net)
-
-    def linear(self):
-        return self.model([self.means(), Scaled(4)], LogisticRegression(C=.5, max_iter=300, tol=1e-3) if self.classifies else RidgeCV(np.logspace(-1, 4, 11)), log_target=self.log)
+    A mean cannot take the margins or ranks that some of the ``imported`` members may hold.
+    """
+    level: dict[str, Combiner] = {}
+    if not any(stack[name].kind in ("margin", "rank") for name in imported):
+        level["mean"] = Average()
+    elif stack.problem.metric.needs == "order":
+        level["ranks"] = Average(how="rank")
+    level |= {"shrunk": Shrunk(), "weights": BestWeights()}
+    if stack.task != "multiclass" or len(stack.problem.columns) <= _MOST_CLASSES_TO_STACK:
+        level["stacker"] = Linear()
+    return level
 
 
-def _useful_columns(X: Any) -> list[Hashable] | None:
-    return [n for n, c in X.items() if not is_id(c)]
+def choose(stack: Stack) -> str:
+    """The simplest of `top_level`'s blends that the best one does not beat beyond noise.
+
+    In a stack whose best is some other member, that member.
+    """
+    final, names = stack.final, set(stack)
+    if final.name not in _BY_SIMPLICITY:
+        return final.name
+    blends = [stack[name] for name in _BY_SIMPLICITY if name in names]
+    return next(blend.name for blend in blends if not _beats(final, blend))
+
+
+def _beats(best: Predictions, other: Predictions) -> bool:
+    """Whether a lead is clear. Where the noise cannot be measured, any lead is."""
+    if best_of([other, best]) is other:
+        return False
+    rows, groups = np.flatnonzero(common_rows([best, other])), best.problem.groups
+    block = (np.arange(len(rows)) if groups is None else groups[rows]) % _BLOCKS
+    blocks = [rows[block == number] for number in np.unique(block)]
+    leads = np.array([best.score_on(own) - other.score_on(own) for own in blocks])
+    leads = leads[~np.isnan(leads)]
+    lead = abs(best.score_on(rows) - other.score_on(rows))
+    return len(leads) < 2 or bool(lead > _STANDARD_ERRORS * leads.std(ddof=1) / len(leads) ** 0.5)
+
+
+def _useful_columns(X: Table) -> list[Hashable] | None:
+    """All but the ids and the constants, or None for all."""
+    if not isinstance(X, pd.DataFrame):
+        return None
+    constants = [name for name, column in X.items() if _is_constant(column)]
+    ids = [name for name, column in X.items() if is_id(column)]
+    useless = {*constants, *ids}
+    if not 0 < len(useless) < X.shape[1]:
+        return None
+    for names, reason in ((ids, "different in most rows, like an id"), (constants, "constant")):
+        if names:
+            notice(f"Leaving out {some(names, 10)}: {reason}.")
+    return [name for name in X.columns if name not in useless]
+
+
+def _is_constant(column: pd.Series) -> bool:
+    # The first rows settle it for most columns of a long table.
+    return all(part.nunique(dropna=False) == 1 for part in (column.head(1000), column))

@@ -91,7 +91,9 @@ class TargetMeans(Step):
         tables = self.tables_.items()
         return self._joined(X, {key: table[levels.codes(X)] for key, (levels, table) in tables})
 
-    def _telling(self, X: pd.DataFrame, means: dict[str, Array], y: Array, aims: Array) -> list[Key]:
+    def _telling(
+        self, X: pd.DataFrame, means: dict[str, Array], y: Array, aims: Array
+    ) -> list[Key]:
         """The whole-number columns and the pairs that know what the scout does not, best first."""
         text = categories_of(X)
         codes = {
@@ -110,10 +112,12 @@ class TargetMeans(Step):
             key: _agreement(pd.factorize(_paired([codes[n] for n in key]))[0], errors, self.smooth)
             for key in keys
         }
-        return sorted((key for key in keys if evidence[key] > _EVIDENCE), key=lambda k: -evidence[k])
+        return sorted(
+            (key for key in keys if evidence[key] > _EVIDENCE), key=lambda k: -evidence[k]
+        )
 
     def _joined(self, X: pd.DataFrame, encoded: dict[Key, Array]) -> pd.DataFrame:
-        columns = {}
+        columns: dict[str, Array] = {}
         for key, values in encoded.items():
             name = " and ".join(key)
             columns |= {f"mean {k} by {name}": mean for k, mean in enumerate(values.T[:-1])}

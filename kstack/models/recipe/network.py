@@ -65,4 +65,6 @@ class AnnealedRegressor(RegressorMixin, _Annealed):  # type: ignore[misc]
         return self
 
     def predict(self, X: Table) -> Array:
-        return np.asarray(self.network_.predict(X).astype(np.float64) * self.deviation_ + self.mean_)
+        return np.asarray(
+            self.network_.predict(X).astype(np.float64) * self.deviation_ + self.mean_
+        )

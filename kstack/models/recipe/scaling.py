@@ -37,7 +37,7 @@ class Scaled(Step):
         self.medians_ = _medians(numbers, 0)
         numbers = np.where(np.isnan(numbers), self.medians_, numbers)
         self.widths_ = _medians(np.where(numbers == 0, np.nan, np.abs(numbers)), 1) / 4
-        self.tailed_ = skew(np.arcsinh(numbers / self.widths_)) < skew(numbers) - 0.5
+        self.tailed_ = _skew(np.arcsinh(numbers / self.widths_)) < _skew(numbers) - 0.5
         numbers = self._pulled_in(numbers)
         self.means_ = numbers.mean(axis=0)
         self.deviations_ = np.where(np.ptp(numbers, axis=0) > 0, numbers.std(axis=0), np.inf)
@@ -56,7 +56,9 @@ class Scaled(Step):
             np.clip((numbers[:, [k]] - knots[:-1]) / np.diff(knots), 0, 1) - 0.5
             for k, knots in self.knots_.items()
         ]
-        levels = [X[name].cat.codes.to_numpy()[:, None] == own for name, own in self.levels_.items()]
+        levels = [
+            X[name].cat.codes.to_numpy()[:, None] == own for name, own in self.levels_.items()
+        ]
         standard = np.clip(standard, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
         return np.hstack([standard, gaps[:, self.gappy_], *ramps, *levels], dtype=np.float32)
 
@@ -93,6 +95,22 @@ class Emphasised(Step):
         return np.asarray(X * self.factors_)
 
 
+class LogIfSkewed(Step):
+    """For ``TransformedTargetRegressor``: the logarithm of a positive target that it evens out."""
+
+    def fit(self, X: Array, y: Any = None) -> Self:
+        self.log_ = bool(X.min() > 0 and _skew(np.log(X)) < 0.5 and _skew(X) > 1)
+        # A line that runs on past the training rows would explode on the way back.
+        self.most_ = self.transform(X).max() + np.log(1.5)
+        return self
+
+    def transform(self, X: Array) -> Array:
+        return np.log(X) if self.log_ else X
+
+    def inverse_transform(self, X: Array) -> Array:
+        return np.exp(np.minimum(X, self.most_)) if self.log_ else X
+
+
 def _frequent(codes: pd.Series) -> Array:
     counts = codes.value_counts()
     enough = max(np.count_nonzero(counts >= _FEWEST_ROWS), 1)
@@ -103,7 +121,8 @@ def _medians(numbers: Array, default: float) -> Array:
     return np.asarray(np.nanmedian(np.where(np.isnan(numbers).all(axis=0), default, numbers), 0))
 
 
-def skew(numbers: Array) -> Array:
+def _skew(numbers: Array) -> Array:
+    """How lopsided each column is, to either side."""
     centred = numbers - numbers.mean(axis=0)
     cubed_deviations = np.maximum(centred.std(axis=0) ** 3, 1e-300)
     return np.asarray(np.abs((centred * centred * centred).mean(axis=0)) / cubed_deviations)

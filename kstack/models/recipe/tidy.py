@@ -1,7 +1,7 @@
 """The first step of the recipe's pipelines: any dense table becomes numbers and categories."""
 
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -24,7 +24,7 @@ Reader = Callable[[pd.Series], dict[str, Any]]
 
 
 class Step(TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """A pipeline step."""
+    """A scikit-learn transformer."""
 
 
 class Tidy(Step):
@@ -113,7 +113,7 @@ def _reader(column: pd.Series) -> Reader | None:
     return None
 
 
-def _calendar(units: Any, column: pd.Series) -> dict[str, Any]:
+def _calendar(units: Sequence[str], column: pd.Series) -> dict[str, Any]:
     dates = _dates(column).dt
     return {unit: getattr(dates, unit).to_numpy(np.float64) for unit in units}
 
@@ -126,10 +126,11 @@ def _texts(column: pd.Series) -> tuple[Array, pd.Series]:
 def _pieces(separator: str, numeric: Mapping[int, bool], column: pd.Series) -> dict[str, Any]:
     """Some pieces of each text, by position, as numbers where ``numeric`` says so."""
     codes, texts = _texts(column)
-    split, pieces = [text.split(separator) for text in texts], {}
+    # The last entry is for the gaps, whose code is -1.
+    split: list[list[str]] = [*(text.split(separator) for text in texts), []]
+    pieces = {}
     for position, as_number in numeric.items():
-        # The last entry is for the gaps, whose code is -1.
-        own = pd.Series([one[position] if position < len(one) else None for one in [*split, []]])
+        own = pd.Series([one[position] if position < len(one) else None for one in split])
         read = pd.to_numeric(own, errors="coerce") if as_number else own
         pieces[f"piece {position}"] = read.to_numpy(np.float64 if as_number else object)[codes]
     return pieces
