@@ -79,7 +79,7 @@ class Processes(Elsewhere):
                 resource_tracker.register(self._folder, "folder")  # It cleans up after a kill.
             path, spans = Path(self._folder, str(len(self.sent))), []
             with path.open("wb") as file:
-                for part in (head, *(buffer.raw() for buffer in buffers)):
+                for part in (memoryview(head), *(buffer.raw() for buffer in buffers)):
                     start = file.seek(-file.tell() % 64, os.SEEK_CUR)
                     spans.append(slice(start, start + file.write(part)))
         except OSError as error:
@@ -104,7 +104,7 @@ def _work(packed: bytes, handles: Sequence[Handle], folder: str) -> Outcome | No
 
 
 def _new_worker(device: str | None) -> Any:
-    env = _ONE_THREAD if device is None else {"CUDA_VISIBLE_DEVICES": device}
+    env = _ONE_THREAD if device is None else {"CUDA_VISIBLE_DEVICES": device} if device else {}
     return ProcessPoolExecutor(
         1, timeout=_IDLE_SECONDS, initializer=_serve, initargs=(os.getpid(),), env=env
     )
