@@ -23,7 +23,7 @@ def test_dates_are_taken_apart_into_the_units_that_vary():
         "on day": [7, 8, 9],
         "on month": [2, 3, np.nan],
         "on day_": [29, 2, np.nan],
-        "on weekday": [3, 5, np.nan],
+        "on day_of_week": [3, 5, np.nan],
     }
     pd.testing.assert_frame_equal(Tidy().fit_transform(X), pd.DataFrame(expected))
 

@@ -94,7 +94,7 @@ def _reader(column: pd.Series) -> Reader | None:
     if not is_text(column):
         if not pd.api.types.infer_dtype(column).startswith(("date", "period", "string")):
             return None
-        parts = _calendar(("month", "day", "weekday", "hour"), column)
+        parts = _calendar(("month", "day", "day_of_week", "hour"), column)
         return partial(_calendar, [unit for unit in parts if pd.Series(parts[unit]).nunique() > 1])
     if column.nunique() <= FEW_LEVELS:
         return None
