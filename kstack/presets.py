@@ -49,19 +49,20 @@ def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model
         "lightgbm_extra": kit.lightgbm(
             0.07, 12 if small else 31, ratios(), means(), extra_trees=True
         ),
+        "network_focused": kit.network(means(), scaled(0), emphasised(0.5), unskew=True),
         "catboost": kit.catboost(
             0.08 if small else 0.1, 5 if small else 6, ratios(), means(few_levels=0)
         ),
-        "network_narrow": kit.network(means(), scaled(0), emphasised(0.5), unskew=True),
         "lightgbm_shallow": kit.lightgbm(0.08, 5 if small else 8, ratios()),
     }
     wide, huge = kit.columns > 2000, kit.dense and kit.cells > 5e7
     unsuited = {
         "kernel": not (small and kit.dense and kit.columns <= 300),
         "network": wide or huge,
+        "xgboost": wide,
         "linear": huge,
         "catboost": wide,
-        "network_narrow": not (small and kit.dense),
+        "network_focused": wide or not (small and kit.dense),
     }
     return {name: member for name, member in members.items() if not unsuited.get(name)}
 

@@ -25,7 +25,9 @@ def test_dates_are_taken_apart_into_the_units_that_vary():
         "on day_": [29, 2, np.nan],
         "on day_of_week": [3, 5, np.nan],
     }
-    pd.testing.assert_frame_equal(Tidy().fit_transform(X), pd.DataFrame(expected))
+    pd.testing.assert_frame_equal(
+        Tidy().fit_transform(X), pd.DataFrame(expected, dtype=float), check_column_type=False
+    )
 
 
 def test_regular_text_is_replaced_by_the_pieces_that_repeat():

@@ -78,8 +78,10 @@ class KernelClassifier(ClassifierMixin, _Process):  # type: ignore[misc]
 
     def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
         left_out = self._learn(X, as_columns(np.asarray(y), classes=True), sample_weight)
-        weights = None if sample_weight is None else sample_weight / np.mean(sample_weight)
-        self.calibration_ = LogisticRegression(C=3, max_iter=500).fit(left_out, y, weights)
+        weights = np.ones(len(X)) if sample_weight is None else sample_weight
+        # Heavier rows are a weaker penalty, whose own name differs between scikit-learn's releases.
+        weights = 3 * weights / np.mean(weights)
+        self.calibration_ = LogisticRegression(max_iter=500).fit(left_out, y, weights)
         self.classes_ = self.calibration_.classes_
         return self
 

@@ -62,10 +62,11 @@ class Kit:
             head = X.head(10_000)
             plain = [name for name in features or X.columns if _is_quick_to_read(head[name])]
             features = plain or features
-        options: dict[str, Any] = {"min_samples_leaf": 2}
+        options: dict[str, Any] = {"min_samples_leaf": 2 + self.outputs // 10}
         if not self.small:
             drawn = min(10_000, *(len(train) // 3 + 1 for train, _ in self.folds.splits))
-            options = {"min_samples_leaf": 4, "bootstrap": True, "max_samples": drawn}
+            leaf = 4 + self.outputs // 5
+            options = {"min_samples_leaf": leaf, "bootstrap": True, "max_samples": drawn}
         forest = (ExtraTreesClassifier if self.classifies else ExtraTreesRegressor)(
             n_estimators=int(np.clip(1e7 / (self.rows * self.outputs), 4, 40)),
             max_features=min(0.4, 3 / self.columns**0.5),
@@ -101,7 +102,7 @@ class Kit:
         booster = self._class("catboost", "CatBoost")(
             n_estimators=self.rounds,
             learning_rate=round(rate * self.pace, 3),
-            depth=depth,
+            depth=depth - (self.outputs > 1),
             rsm=round(0.3 * self.breadth, 3) if self.columns > 3 else 1,
             border_count=64 if self.small or self.outputs > 1 else 128,
             **({"loss_function": "MAE"} if self.absolute else {}),
@@ -125,7 +126,7 @@ class Kit:
 
     def linear(self, *steps: Any) -> Model:
         if self.classifies:
-            model = LogisticRegression(C=0.5, tol=1e-3, max_iter=500)
+            model = LogisticRegression(tol=1e-3, max_iter=500)
         else:
             model = RidgeCV(np.logspace(-1, 4, 11)) if self.small else Ridge(10.0)
         return self._model(steps, self._unskewed(model), seeds=1)

@@ -30,23 +30,28 @@ class Step(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 class Tidy(Step):
     """Turn a frame or an array into a frame of numbers and numbered categories.
 
-    A date also gives its month, day, weekday and hour. Text with a regular shape, such as
+    A date also gives its month, day, day of the week and hour. Text with a regular shape, such as
     ``B/12/P``, also gives its pieces, and stands only for those if it seldom repeats.
     """
 
     def fit(self, X: Table, y: Any = None) -> Self:
-        X = pd.DataFrame(X)
-        self.readers_ = {name: read for name, column in X.items() if (read := _reader(column))}
+        X = _named(X)
+        # Plain numbers go as one block, since a wide table has too many to take one by one.
+        self.plain_ = X.columns[[kind.kind in "biuf" for kind in X.dtypes]]
+        others = X.columns.drop(self.plain_)
+        self.readers_ = {name: read for name in others if (read := _reader(X[name]))}
         self.dropped_ = [name for name in self.readers_ if _seldom_repeats(X[name])]
-        self.preparation_ = learn_preparation(self._taken_apart(X), Diet("category", gaps=True))
+        rest = self._taken_apart(X).drop(columns=self.plain_)
+        self.preparation_ = learn_preparation(rest, Diet("category", gaps=True))
         return self
 
     def transform(self, X: Table) -> pd.DataFrame:
-        frame: pd.DataFrame = self.preparation_(self._taken_apart(pd.DataFrame(X)))
-        doubles = frame.select_dtypes(np.float64)
-        for name in doubles.columns[(np.abs(doubles.to_numpy()) > _LARGEST).any(axis=0)]:
-            frame[name] = bounded(frame[name].to_numpy())
-        return frame
+        X = self._taken_apart(_named(X))
+        rest = self.preparation_(X.drop(columns=self.plain_))
+        numbers = X[self.plain_].to_numpy(np.float64, na_value=np.nan, copy=True)
+        numbers[np.isinf(numbers)] = np.nan
+        plain = pd.DataFrame(bounded(numbers), X.index, self.plain_, copy=False)
+        return pd.DataFrame(pd.concat([plain, rest], axis=1), columns=X.columns)
 
     def _taken_apart(self, X: pd.DataFrame) -> pd.DataFrame:
         parts = {
@@ -83,6 +88,15 @@ def bounded(values: Array) -> Array:
 def categories_of(frame: pd.DataFrame) -> list[str]:
     """The names of a tidy frame's categorical columns."""
     return [str(name) for name, kind in frame.dtypes.items() if kind == "category"]
+
+
+def _named(X: Table) -> pd.DataFrame:
+    """A frame whose names are distinct texts."""
+    frame = pd.DataFrame(X)
+    names = [str(name) for name in frame.columns]
+    if len(set(names)) < len(names):
+        names = [f"{name} {position}" for position, name in enumerate(names)]
+    return frame.set_axis(pd.Index(names, dtype=object), axis=1)
 
 
 def _seldom_repeats(column: pd.Series) -> bool:
