@@ -37,10 +37,10 @@ def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model
     ratios, means, scaled, emphasised = kit.ratios, kit.means, kit.scaled, kit.emphasised
     small = kit.small
     if any(np.ptp(t.y[train]) == 0 for t in problem.targets for train, _ in stack.folds.splits):
-        notice("A fold's training rows all have the same target, so only trees can be fitted.")
-        return {"trees": kit.trees()}
+        notice("A fold's training rows all have the same target, so only the forest is fitted.")
+        return {"forest": kit.forest()}
     members = {
-        "trees": kit.trees(),
+        "forest": kit.forest(),
         "lightgbm": kit.lightgbm(0.05, 12 if small else 31, ratios(), means()),
         "kernel": kit.kernel(ratios(), means(), scaled(0)),
         "network": kit.network(ratios(), means(), scaled(6), emphasised(0.25)),

@@ -55,7 +55,7 @@ class Kit:
         #: Trees on a wide table look at fewer of its columns.
         self.breadth = float(np.clip(14 / self.columns**0.5, 0.15, 1))
 
-    def trees(self) -> Model:
+    def forest(self) -> Model:
         """Extra trees, on few enough rows and columns to be quick on any table."""
         features, X = self.features, self.problem.X
         if self.rows > _LARGE and isinstance(X, pd.DataFrame):
