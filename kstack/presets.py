@@ -1,89 +1,128 @@
 """The default recipe: what ``kstack run`` fits. Its members are ordinary `Model`s."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
-from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from kstack.combiners.average import Average
 from kstack.combiners.base import Combiner
 from kstack.combiners.linear import Linear
+from kstack.combiners.shrunk import Shrunk
 from kstack.combiners.weights import BestWeights
 from kstack.messages import notice, some
 from kstack.models.model import Model
-from kstack.models.prepare import Numeric, is_text
+from kstack.models.recipe.kit import Kit
+from kstack.models.recipe.tidy import is_id
+from kstack.problem.predictions import Predictions, best_of, common_rows
+from kstack.problem.types import Table
 from kstack.stack import Stack
 
-_ROUNDS = 2000
-_PATIENCE = 50
-#: Scaled features are cut off here, so that one extreme test row cannot throw a linear model.
-_MOST_DEVIATIONS = 5
+#: The members that `top_level` can hold, from the simplest.
+_BY_SIMPLICITY = ("mean", "ranks", "shrunk", "weights", "stacker")
+#: `Linear` has a coefficient for each member, class and class.
+_MOST_CLASSES_TO_STACK = 10
+#: A lead must be this many standard errors, as judged from this many blocks of rows.
+_STANDARD_ERRORS, _BLOCKS = 1.5, 20
 
 
-def base_level(stack: Stack) -> dict[str, Model]:
-    """The three boosters, a forest and a linear model, for the stack's task and table."""
-    import catboost
-    import lightgbm
-    import xgboost
+def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model]:
+    """Members that suit the stack's task and table, in order of value for time.
 
-    regression = stack.task == "regression"
-    role = "Regressor" if regression else "Classifier"
-    features = _useful_columns(stack.problem.X)
-
-    def boosted(cls: Any, **params: Any) -> Model:
-        return Model(
-            cls(n_estimators=_ROUNDS, **params), features=features, early_stopping=_PATIENCE
-        )
-
-    sampling = {"learning_rate": 0.05, "subsample": 0.8, "colsample_bytree": 0.6}
-    forest = (ExtraTreesRegressor if regression else ExtraTreesClassifier)(
-        200, min_samples_leaf=3, max_features=0.4
-    )
-    linear = make_pipeline(
-        Numeric(),
-        StandardScaler(with_mean=isinstance(stack.problem.X, pd.DataFrame | np.ndarray)),
-        FunctionTransformer(_clip),
-        RidgeCV(np.logspace(-1, 4, 11)) if regression else LogisticRegression(C=0.1, max_iter=500),
-    )
-    return {
-        "lightgbm": boosted(getattr(lightgbm, f"LGBM{role}"), subsample_freq=1, **sampling),
-        "xgboost": boosted(getattr(xgboost, f"XGB{role}"), max_depth=5, **sampling),
-        "catboost": boosted(
-            getattr(catboost, f"CatBoost{role}"), learning_rate=0.08, max_ctr_complexity=1
+    With the run's ``time_limit`` they ask for more seeds. Nothing else depends on it, so a run
+    with more time carries on from the cache.
+    """
+    problem = stack.problem
+    kit = Kit(problem, stack.folds, _useful_columns(problem.X), timed=time_limit is not None)
+    ratios, means, scaled, emphasised = kit.ratios, kit.means, kit.scaled, kit.emphasised
+    small = kit.small
+    if any(np.ptp(t.y[train]) == 0 for t in problem.targets for train, _ in stack.folds.splits):
+        notice("A fold's training rows all have the same target, so only the forest is fitted.")
+        return {"forest": kit.forest()}
+    members = {
+        "forest": kit.forest(),
+        "lightgbm": kit.lightgbm(0.05, 12 if small else 31, ratios(), means()),
+        "kernel": kit.kernel(ratios(), means(), scaled(0)),
+        "network": kit.network(ratios(), means(), scaled(6), emphasised(0.25)),
+        "xgboost": kit.xgboost(0.07, 4, means()),
+        "linear": kit.linear(means(), scaled(4)),
+        "lightgbm_extra": kit.lightgbm(
+            0.07, 12 if small else 31, ratios(), means(), extra_trees=True
         ),
-        "forest": Model(forest, features=features),
-        "linear": Model(linear, features=features),
+        "network_focused": kit.network(means(), scaled(0), emphasised(0.5), unskew=True),
+        "catboost": kit.catboost(
+            0.08 if small else 0.1, 5 if small else 6, ratios(), means(few_levels=0)
+        ),
+        "lightgbm_shallow": kit.lightgbm(0.08, 5 if small else 8, ratios()),
     }
+    wide, huge = kit.columns > 2000, kit.dense and kit.cells > 5e7
+    unsuited = {
+        "kernel": not (small and kit.dense and kit.columns <= 300),
+        "network": wide or huge,
+        "xgboost": wide,
+        "linear": huge,
+        "catboost": wide,
+        "network_focused": wide or not (small and kit.dense),
+    }
+    return {name: member for name, member in members.items() if not unsuited.get(name)}
 
 
 def top_level(stack: Stack, imported: Sequence[str] = ()) -> dict[str, Combiner]:
-    """The plain mean of level 1, its best weights, and a linear model on it.
+    """Blends of level 1, from the plain mean to a linear model.
 
     A mean cannot take the margins or ranks that some of the ``imported`` members may hold.
     """
-    level: dict[str, Combiner] = {"weights": BestWeights(), "stacker": Linear()}
+    level: dict[str, Combiner] = {}
     if not any(stack[name].kind in ("margin", "rank") for name in imported):
-        return {"mean": Average(), **level}
-    return (
-        level if stack.problem.metric.needs != "order" else {"ranks": Average(how="rank"), **level}
-    )
+        level["mean"] = Average()
+    elif stack.problem.metric.needs == "order":
+        level["ranks"] = Average(how="rank")
+    level |= {"shrunk": Shrunk(), "weights": BestWeights()}
+    if stack.task != "multiclass" or len(stack.problem.columns) <= _MOST_CLASSES_TO_STACK:
+        level["stacker"] = Linear()
+    return level
 
 
-def _useful_columns(X: Any) -> list[Hashable] | None:
-    """All but the text that seldom repeats, such as names: trees would only memorise it."""
+def choose(stack: Stack) -> str:
+    """The simplest of `top_level`'s blends that the best one does not beat beyond noise.
+
+    In a stack whose best is some other member, that member.
+    """
+    final, names = stack.final, set(stack)
+    if final.name not in _BY_SIMPLICITY:
+        return final.name
+    blends = [stack[name] for name in _BY_SIMPLICITY if name in names]
+    return next(blend.name for blend in blends if not _beats(final, blend))
+
+
+def _beats(best: Predictions, other: Predictions) -> bool:
+    """Whether a lead is clear. Where the noise cannot be measured, any lead is."""
+    if best_of([other, best]) is other:
+        return False
+    rows, groups = np.flatnonzero(common_rows([best, other])), best.problem.groups
+    block = (np.arange(len(rows)) if groups is None else groups[rows]) % _BLOCKS
+    blocks = [rows[block == number] for number in np.unique(block)]
+    leads = np.array([best.score_on(own) - other.score_on(own) for own in blocks])
+    leads = leads[~np.isnan(leads)]
+    lead = abs(best.score_on(rows) - other.score_on(rows))
+    return len(leads) < 2 or bool(lead > _STANDARD_ERRORS * leads.std(ddof=1) / len(leads) ** 0.5)
+
+
+def _useful_columns(X: Table) -> list[Hashable] | None:
+    """All but the ids and the constants, or None for all."""
     if not isinstance(X, pd.DataFrame):
         return None
-    unique = [name for name, one in X.items() if is_text(one) and one.nunique() > len(X) / 2]
-    if not 0 < len(unique) < X.shape[1]:
+    constants = [name for name, column in X.items() if _is_constant(column)]
+    ids = [name for name, column in X.items() if is_id(column)]
+    useless = {*constants, *ids}
+    if not 0 < len(useless) < X.shape[1]:
         return None
-    notice(f"Leaving out {some(unique, 10)}: text that is different in most rows.")
-    return [name for name in X.columns if name not in unique]
+    for names, reason in ((ids, "different in most rows, like an id"), (constants, "constant")):
+        if names:
+            notice(f"Leaving out {some(names, 10)}: {reason}.")
+    return [name for name in X.columns if name not in useless]
 
 
-def _clip(X: Any) -> Any:
-    return X if hasattr(X, "nnz") else np.clip(X, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+def _is_constant(column: pd.Series) -> bool:
+    # The first rows settle it for most columns of a long table.
+    return all(part.nunique(dropna=False) == 1 for part in (column.head(1000), column))
