@@ -8,6 +8,7 @@ from kstack.version import __version__ as __version__
 if TYPE_CHECKING:
     from kstack.combiners.average import Average
     from kstack.combiners.linear import Linear
+    from kstack.combiners.shrunk import Shrunk
     from kstack.combiners.vote import Vote
     from kstack.combiners.weights import BestWeights
     from kstack.estimators import StackingClassifier, StackingRegressor
@@ -26,6 +27,7 @@ __all__ = [
     "Metric",
     "Model",
     "Predictions",
+    "Shrunk",
     "Stack",
     "StackingClassifier",
     "StackingRegressor",
@@ -44,6 +46,7 @@ _HOMES = {
     "Metric": "problem.metrics",
     "Model": "models.model",
     "Predictions": "problem.predictions",
+    "Shrunk": "combiners.shrunk",
     "Stack": "stack",
     "StackingClassifier": "estimators",
     "StackingRegressor": "estimators",

@@ -11,6 +11,7 @@ import pandas as pd
 from kstack.engine.apply import apply, fill_tests
 from kstack.engine.layout import Level
 from kstack.engine.run import Plan
+from kstack.engine.session import Resources
 from kstack.messages import KstackError, some
 from kstack.problem.folds import Folds
 from kstack.problem.predictions import Predictions, best_of
@@ -30,6 +31,7 @@ class Results:
 
     _plan: Plan
     _results: dict[str, Predictions]
+    _resources: Resources
 
     def __repr__(self) -> str:
         levels = (f"\n  level {n}: {some(level.members, 10)}" for n, level in self._plan.layout)
@@ -144,12 +146,14 @@ class Results:
 
     def _with_tests(self, names: Collection[str]) -> dict[str, Predictions]:
         """Some members. After `load`, those that `final` does without predict the test rows now."""
-        self._results |= fill_tests(self._plan, self._results, self._all(names))
+        self._results |= fill_tests(
+            self._plan, self._results, self._all(names), self._resources.cores
+        )
         return self._all(names)
 
     def _applied(self, X: Any, model: str | None) -> Predictions:
         name = (self.final if model is None else self[model]).name
-        return apply(self._plan, self._results, [name], X)[name]
+        return apply(self._plan, self._results, [name], X, self._resources.cores)[name]
 
     def _all(self, names: Collection[str]) -> dict[str, Predictions]:
         if not names:

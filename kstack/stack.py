@@ -382,7 +382,7 @@ def load(path: FilePath, test: Any = None) -> Stack:
     stack, saved = Stack.__new__(Stack), read(path)
     stack._plan, stack._results = saved.plan, saved.results
     if test is not None:
-        saved = saved.with_test(test, stack.final.name)
+        saved = saved.with_test(test, stack.final.name, count_cores(-1))
     stack._plan, stack._results, stack._kept = saved.plan, saved.results, saved.kept
     stack._resources = Resources((), count_cores(-1), Progress(saved.verbose))
     stack._sample, stack._author, stack._files = saved.sample, saved.author, _paths(path, test)

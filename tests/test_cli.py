@@ -9,7 +9,7 @@ from sklearn.linear_model import Lasso, Ridge
 from sklearn.metrics import log_loss, r2_score, roc_auc_score
 
 from kstack.cli import main
-from tests.helpers import ROOT, SHARED, needs_shared, numeric, quiet_stack, sources
+from tests.helpers import ROOT, SHARED, Broken, needs_shared, numeric, quiet_stack, sources
 
 
 def kstack(*arguments):
@@ -50,6 +50,26 @@ def test_run_on_titanic_writes_labels():
     )
     assert submission.dtypes.equals(sample.dtypes)
     assert (submission == sample).all(axis=1).mean() > 0.8
+
+
+def test_with_no_time_at_all_the_first_member_is_submitted_and_reported():
+    folder = ROOT / "data" / "penguins"
+    code, said = kstack("run", folder, "--time-limit", 0.001, "--report", "page.html")
+    assert code == 0
+    assert "from 'forest'" in said
+    assert kstack("check", "submission.csv", "--sample", folder / "sample_submission.csv")[0] == 0
+    assert "Left out for lack of time: lightgbm" in Path("page.html").read_text("utf-8")
+    assert "must end in .html" in kstack("run", folder, "--report", "submission.csv")[1]
+
+
+def test_run_goes_on_without_a_member_that_fails(monkeypatch):
+    members = {"broken": Broken(), "ridge": Ridge()}
+    monkeypatch.setattr("kstack.presets.base_level", lambda *_, **__: members)
+    code, said = kstack("run", ROOT / "data/diabetes", "--jobs", 1)
+    assert (code, Path("submission.csv").exists()) == (0, True)
+    assert "Leaving out 'broken', which failed: ValueError: no good" in said
+    del members["ridge"]
+    assert kstack("run", ROOT / "data/diabetes", "--jobs", 1)[0] == 1
 
 
 def test_an_error_is_one_message_and_a_failing_exit():

@@ -1,6 +1,7 @@
 """What was stored in format 1 still opens, whole.
 
-The fixtures were written once, by `write_fixtures`. A later format gets fixtures of its own.
+The fixtures were written once, by the two `write_` functions.
+A later format gets fixtures of its own.
 """
 
 import shutil
@@ -10,14 +11,20 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from optuna.study import StudyDirection
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
+from kstack import BestWeights, load
 from kstack.engine.cache import Cache
 from kstack.exchange.format import read_metadata
 from kstack.problem.job import Fit
+from kstack.tuning.storage import read_study
 from tests.helpers import quiet_stack
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CACHE, FILE = FIXTURES / "cache-format-1", FIXTURES / "predictions-format-1.parquet"
+STUDY, SAVED = FIXTURES / "study-format-1.log", FIXTURES / "stack-format-1.kstack"
 
 rng = np.random.RandomState(0)  # NumPy promises never to change this generator's numbers.
 LABELS = np.array(["cat", "dog", "eel"])[np.arange(30) % 3]
@@ -47,6 +54,33 @@ def write_fixtures():
     (CACHE / ".gitignore").unlink()
     stack = stack_for(cv=FOLD, author="ana")
     stack.add_predictions(OOF, test=TEST_HALF, name="m", cv=FOLD).export(FIXTURES)[0].rename(FILE)
+
+
+def write_study_and_stack():
+    stack = quiet_stack(OOF[:, :2], target=OOF[:, 2], cache="scratch", cv=FOLD)
+    stack.add_level({"ridge": Ridge(50.0), "flat": Ridge(1e3)}).tune("ridge", n_trials=6)
+    next(Path("scratch/studies").glob("*.log")).rename(STUDY)
+    stack.add_level([BestWeights()]).run(keep_models=True).save(SAVED)
+
+
+def test_a_study_of_format_1():
+    study = read_study(Path(shutil.copy(STUDY, "old.log")), "any", StudyDirection.MINIMIZE)
+    assert study.study_name == "ridge"
+    assert study.user_attrs == {"format": 1, "metric": "rmse", "goal": "solo"}
+    assert len(study.trials) == 6
+    assert {trial.state.name for trial in study.trials} == {"COMPLETE", "PRUNED"}
+    model, folds = Ridge(**study.best_params), PredefinedSplit(FOLD)
+    errors = cross_val_predict(model, OOF[:, :2], OOF[:, 2], cv=folds) - OOF[:, 2]
+    assert study.best_value == pytest.approx(np.sqrt(np.mean(errors**2)))
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")
+def test_a_saved_stack_of_format_1():
+    stack = load(SAVED, test=TEST_HALF[:, :2])
+    assert list(stack) == ["ridge", "flat", "bestweights"]
+    assert "tuned" in stack.leaderboard().loc["ridge", "note"]
+    # The three shares sum to one, which the tuned ridge has all but learned.
+    assert_allclose(stack.write_submission()["target"], TEST_HALF[:, 2], atol=0.02)
 
 
 @pytest.mark.parametrize("folders", [["old"], ["new", "old"]])

@@ -13,7 +13,9 @@ import psutil
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
+from sklearn.neural_network import MLPRegressor
 
+from kstack.engine.cache import Cache
 from tests.helpers import numeric, quiet_stack, run_script
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -117,3 +119,16 @@ def test_a_worker_that_died_between_runs_is_replaced():
     for worker in workers:
         worker.kill()
     assert_allclose(stack.run()["a"].oof, first)
+
+
+class Interrupted(MLPRegressor):
+    def _backprop(self, *arguments):
+        raise KeyboardInterrupt
+
+
+def test_ctrl_c_inside_a_network_stops_the_run_and_caches_nothing():
+    X, y, _ = numeric("regression")
+    with pytest.raises(KeyboardInterrupt):
+        quiet_stack(X, target=y, cache="cache").add_level([Interrupted()]).run()
+    with Cache(Path("cache")) as cache:
+        assert cache.entries() == []

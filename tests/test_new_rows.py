@@ -73,6 +73,15 @@ def test_predict_gives_the_users_labels_by_the_fitted_decision(metric):
     assert_array_equal(stack.predict(X_test), np.where(stack.final.test > threshold, "yes", "no"))
 
 
+def test_many_rows_are_predicted_side_by_side_with_the_same_numbers():
+    X, y, X_test = raw()
+    stack = quiet_stack(X, X_test, target=y, n_jobs=2).add_level([booster(b) for b in BOOSTERS])
+    stack.add_level([Linear()]).run(keep_models=True)
+    assert_allclose(
+        stack.predict_proba(pd.concat([X_test] * 40))[:, 1], np.tile(stack.final.test, 40)
+    )
+
+
 def test_ranks_name_no_label():
     X, y, X_test = numeric()
     stack = quiet_stack(X, target=y).add_level([LinearSVC()]).add_level([Average(how="rank")])

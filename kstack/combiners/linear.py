@@ -1,19 +1,22 @@
 """A penalised linear model on the members' predictions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from kstack.combiners.base import Combiner
+from kstack.combiners.base import Combiner, Setting
 from kstack.combiners.logistic import Design, Logistic, probabilities
 from kstack.combiners.panel import Panel, covariance
 from kstack.messages import KstackError
+from kstack.problem.metrics import Scoring
 from kstack.problem.types import Array, Rows
 
 #: Probabilities are kept this far from 0 and 1 before their logarithm is taken.
 _EDGE = 1e-6
 #: Logits that would take more bytes than this are worked out again in each pass, and not kept.
 _MOST_BYTES = 2**30
+#: The solver holds a square matrix of the features for each class, with this many numbers in all.
+_MOST_CURVATURE = 10**8
 
 
 class Linear(Combiner):
@@ -42,6 +45,15 @@ class Linear(Combiner):
         if penalty is not None and not 0 <= penalty < np.inf:
             raise KstackError(f"penalty={penalty!r} must be zero or more, or None to choose one.")
         self.penalty = penalty
+
+    def prepare(self, setting: Setting, names: Sequence[str], metric: Scoring | None) -> None:
+        self.setting = setting
+        classes = len(setting.target.labels) if setting.target.task == "multiclass" else 1
+        if classes * (classes * len(names)) ** 2 > _MOST_CURVATURE:
+            raise KstackError(
+                f"{len(names):,} members of {classes:,} classes are too many for Linear, which has "
+                "a coefficient for each member, class and class. Use Shrunk() or BestWeights()."
+            )
 
     def learn(self, panel: Panel, y: Array, weights: Array | None) -> None:
         if weights is not None and self.penalty is None:

@@ -1,15 +1,17 @@
 """One coefficient for each member, kept from going negative and pulled towards the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 from scipy.optimize import lsq_linear
 from scipy.special import expit, logsumexp
 
+from kstack.combiners.base import Setting
 from kstack.combiners.linear import Linear
 from kstack.combiners.panel import Panel, covariance
 from kstack.messages import KstackError
+from kstack.problem.metrics import Scoring
 from kstack.problem.types import Array
 
 #: So few coefficients are settled by this many of the members' numbers.
@@ -42,6 +44,9 @@ class Shrunk(Linear):
         if not 0 < spread < np.inf:
             raise KstackError(f"spread={spread!r} must be above zero, such as 0.1.")
         self.spread = spread
+
+    def prepare(self, setting: Setting, names: Sequence[str], metric: Scoring | None) -> None:
+        self.setting = setting  # It takes any number of classes.
 
     def learn(self, panel: Panel, y: Array, weights: Array | None) -> None:
         weights = np.ones(len(y)) if weights is None else weights / weights.mean()

@@ -21,14 +21,19 @@ from kstack.problem.predictions import Predictions
 from kstack.problem.problem import Problem, side_by_side
 from kstack.problem.tables import align, as_table, take, text_columns
 
+#: Threads would take longer to start than this many rows take to predict.
+_FEW_ROWS = 1000
+
 
 def apply(
-    plan: Plan, results: Mapping[str, Predictions], names: Collection[str], X: Any
+    plan: Plan, results: Mapping[str, Predictions], names: Collection[str], X: Any, cores: int = 1
 ) -> dict[str, Predictions]:
     """The members in ``names``, with their predictions for the rows ``X`` as ``.test``."""
     layout = plan.layout
     needed = require_models(layout, results, names)
-    made = _predict(layout, results, needed, problem_for(plan.problem, X, "The table to predict"))
+    made = _predict(
+        layout, results, needed, problem_for(plan.problem, X, "The table to predict"), cores
+    )
     return {name: made[name] for name in names}
 
 
@@ -46,7 +51,7 @@ def problem_for(trained: Problem, X: Any, where: str, *, ids: bool = False) -> P
 
 
 def fill_tests(
-    plan: Plan, results: Mapping[str, Predictions], names: Collection[str]
+    plan: Plan, results: Mapping[str, Predictions], names: Collection[str], cores: int
 ) -> dict[str, Predictions]:
     """Those of ``names``, and of the members that they need, that lacked test predictions."""
     if plan.problem.X_test is None:
@@ -54,7 +59,7 @@ def fill_tests(
     lacking = [name for name in names if results[name].test is None]
     needed = {n for n in _needed(plan.layout, results, lacking) if results[n].test is None}
     _check(plan.layout, results, needed)
-    return _predict(plan.layout, results, needed, plan.problem) if needed else {}
+    return _predict(plan.layout, results, needed, plan.problem, cores) if needed else {}
 
 
 def require_models(
@@ -115,7 +120,11 @@ def _check(layout: Layout, results: Mapping[str, Predictions], needed: Collectio
 
 
 def _predict(
-    layout: Layout, results: Mapping[str, Predictions], needed: Collection[str], problem: Problem
+    layout: Layout,
+    results: Mapping[str, Predictions],
+    needed: Collection[str],
+    problem: Problem,
+    cores: int,
 ) -> dict[str, Predictions]:
     # With no training rows, building a level's tables costs only what the new rows do.
     bare = replace(problem, X=take(problem.X, np.arange(0)))
@@ -140,7 +149,8 @@ def _predict(
                     models(
                         tables_for(member, inputs, target)[1]
                         if isinstance(member, Model)
-                        else inputs.arrays("test", target)
+                        else inputs.arrays("test", target),
+                        cores if problem.n_test > _FEW_ROWS else 1,
                     )
                     for target, models in enumerate(own.models or ())
                 ]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.utils.parallel import Parallel, delayed
 
 from kstack.problem.folds import Folds
 from kstack.problem.inputs import Inputs
@@ -25,9 +26,11 @@ class Models:
 
     models: Sequence[Callable[[Any], Array]]
     log: bool
+    suit_threads: bool
 
-    def __call__(self, given: Any) -> Array:
-        mean = _mean([model(given) for model in self.models])
+    def __call__(self, given: Any, cores: int) -> Array:
+        parallel = Parallel(cores if self.suit_threads else 1, backend="threading")
+        mean = _mean(parallel(delayed(model)(given) for model in self.models))
         return np.expm1(mean) if self.log else mean
 
 
@@ -103,7 +106,10 @@ def summing_to_one(values: Array, kind: Kind, problem: Problem) -> Array:
 
 
 def _models(harvests: Sequence[Harvest]) -> list[Models] | None:
-    each = [Models([fit.model for fit in one.test_fits], one.job.log) for one in harvests]
+    each = [
+        Models([fit.model for fit in one.test_fits], one.job.log, one.job.suits_threads)
+        for one in harvests
+    ]
     return None if any(model is None for own in each for model in own.models) else each
 
 

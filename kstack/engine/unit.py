@@ -93,6 +93,8 @@ def perform(
             start = time.perf_counter()
             fit = job.fit(unit.train, unit.valid, seed or 0, unit.repeat, threads, unit.folds)
     except Exception as error:  # noqa: BLE001
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
         kind = "" if isinstance(error, KstackError) else f"{type(error).__name__}: "
         return Failure(f"{kind}{error}".strip(), traceback.format_exc())
     if any(issubclass(category, ConvergenceWarning) for category in seen):
@@ -105,6 +107,8 @@ def quietly() -> Iterator[None]:
     """Keep libraries' warnings off the screen, and tell the running unit of them instead."""
     with warnings.catch_warnings(action="ignore"):
         warnings.simplefilter("always", ConvergenceWarning)
+        # scikit-learn's networks answer Ctrl-C with this, and would be cached half trained.
+        warnings.filterwarnings("error", "Training interrupted by user")
         warnings.showwarning = lambda message, category, *_, **__: _warnings.get([]).append(
             category
         )

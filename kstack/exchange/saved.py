@@ -43,7 +43,7 @@ class Saved:
     author: str | None
     verbose: bool
 
-    def with_test(self, test: Any, final: str) -> "Saved":
+    def with_test(self, test: Any, final: str, cores: int) -> "Saved":
         """The stack on other test rows, predicted by ``final`` and by what it needs."""
         problem = problem_for(self.plan.problem, test, "The test table", ids=True)
         levels = (
@@ -52,7 +52,7 @@ class Saved:
         )
         plan = replace(self.plan.with_layout(Layout(tuple(levels))), problem=problem)
         results = {name: own.with_test(None, problem) for name, own in self.results.items()}
-        results |= fill_tests(plan, results, [final])
+        results |= fill_tests(plan, results, [final], cores)
         sample = self.sample
         if sample and (ids := problem.test_ids) is not None:
             table = sample.table.iloc[:0].reindex(range(len(ids)))

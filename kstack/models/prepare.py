@@ -41,6 +41,8 @@ class Diet:
     untouched: Collection[Hashable] = ()
     #: Whether column names must be free of punctuation.
     plain_names: bool = False
+    #: Whether a sparse matrix must hold floats.
+    floats: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,12 @@ class Preparation:
     names: Mapping[Hashable, str] = field(default_factory=dict)
     #: What fills the gaps in each column of a matrix.
     fill: Array | None = None
+    #: Whether a sparse matrix of counts must become one of floats.
+    floats: bool = False
 
     def __call__(self, X: Table) -> Table:
         if not isinstance(X, pd.DataFrame):
+            X = X.astype(np.float64) if self.floats else X
             return X if self.fill is None else _fill_matrix(X, self.fill)
         columns: dict[str, Any] = {}
         for name, column in X.items():
@@ -72,7 +77,7 @@ def learn_preparation(X: Table, diet: Diet) -> Preparation:
         encoders = {name: _encoder(column, diet) for name, column in X.items()}
         return Preparation(encoders, _names(list(X.columns), diet.plain_names))
     if diet.gaps or X.dtype.kind != "f":
-        return Preparation()
+        return Preparation(floats=diet.floats and sparse.issparse(X) and X.dtype.kind != "f")
     if sparse.issparse(X):
         return Preparation(fill=np.zeros(X.shape[1]))
     return Preparation(fill=np.array([_median(column) for column in X.T]))
@@ -137,7 +142,7 @@ def _number_reader(column: pd.Series) -> Callable[[pd.Series], Array] | None:
         return _days
     if held.startswith(("date", "period")) or (held == "string" and _holds_iso_dates(column)):
         # Days since the first date: boosters work in float32, which would round a timestamp.
-        return partial(_days_since, _dates(column).min())
+        return partial(_days_since, dates_in(column).min())
     return None
 
 
@@ -146,17 +151,18 @@ def _days(durations: pd.Series) -> Array:
 
 
 def _days_since(start: pd.Timestamp, dates: pd.Series) -> Array:
-    return _days(_dates(dates) - start)
+    return _days(dates_in(dates) - start)
 
 
 def _holds_iso_dates(column: pd.Series) -> bool:
     values = column.dropna()
     return bool(
-        len(values) and _ISO_DATE.fullmatch(values.iloc[0]) and _dates(values).notna().all()
+        len(values) and _ISO_DATE.fullmatch(values.iloc[0]) and dates_in(values).notna().all()
     )
 
 
-def _dates(column: pd.Series) -> pd.Series:
+def dates_in(column: pd.Series) -> pd.Series:
+    """A column of dates, periods or ISO text as times in UTC."""
     if isinstance(column.dtype, pd.PeriodDtype):
         column = column.dt.start_time
     return pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)

@@ -49,8 +49,9 @@ class Predictions:
     caveats: tuple[str, ...] = ()
     #: Each split's own predictions, kept where repeated folds make ``oof`` a mean of several.
     by_split: Sequence[Array] | None = None
-    #: Where they were kept: for each target, a function from what the member sees to predictions.
-    models: Sequence[Callable[[Any], Array]] | None = None
+    #: Where they were kept: for each target, a function that predicts what the member sees,
+    #: on so many cores.
+    models: Sequence[Callable[[Any, int], Array]] | None = None
 
     def __post_init__(self) -> None:
         for values in (self.oof, self.test):

@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.naive_bayes import GaussianNB
 
-from kstack import KstackError, Model
+from kstack import KstackError, Linear, Model, Shrunk
 from tests.helpers import quiet_stack
 
 
@@ -13,6 +14,15 @@ def test_predictions_that_no_memory_could_hold_are_refused_before_any_fit():
     stack = quiet_stack(y[:, None], np.zeros((2_000_000, 1)), target=y, metric="logloss")
     with pytest.raises(KstackError, match=r"predictions of level 1 would take 80,\d+ GB.*fewer"):
         stack.add_level([Model(LogisticRegression(), seeds=1000)]).run()
+
+
+def test_linear_refuses_too_many_classes_where_shrunk_takes_them():
+    y = np.arange(1000) % 250
+    stack = quiet_stack(np.eye(250)[y], target=y, metric="logloss", cv=2)
+    stack.add_level({name: GaussianNB(var_smoothing=k + 1) for k, name in enumerate("abc")})
+    with pytest.raises(KstackError, match="3 members of 250 classes are too many for Linear"):
+        stack.add_level([Linear()]).run()
+    assert stack.add_level([Shrunk()], level=2).run().final.score < 0.1
 
 
 def test_a_sparse_frame_that_is_too_large_to_make_dense_is_refused(monkeypatch):

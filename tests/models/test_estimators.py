@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
@@ -253,3 +254,11 @@ def test_a_wrapper_that_learns_its_methods_in_fit_works():
     model = StackingClassifier([("lr", LogisticRegression())])
     result = fit_one(model, X, y, X_test, cv=2)
     assert_allclose(result.oof, plain_loop(model, X, y, X_test, result.folds)[0])
+
+
+@pytest.mark.parametrize("library", BOOSTERS)
+def test_a_sparse_matrix_of_counts_gives_what_its_floats_do(library):
+    X, y, _ = numeric()
+    counts = sparse.csr_matrix((X * 3).astype(int))
+    got, expected = (fit_one(booster(library), own, y) for own in (counts, counts.astype(float)))
+    assert_allclose(got.oof, expected.oof)

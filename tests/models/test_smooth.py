@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 from scipy.optimize import approx_fprime
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern
@@ -52,12 +51,3 @@ def test_the_network_ignores_rows_that_weigh_nothing():
     kept = np.arange(120) % 2
     fitted = network().fit(X, np.where(kept, 1.0, -1.0), kept)
     assert fitted.predict(X).min() > 0.8
-
-
-def test_ctrl_c_does_not_leave_a_half_trained_network():
-    class Interrupted(MLPRegressor):
-        def _backprop(self, *arguments):
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="interrupted"):
-        network(Interrupted).fit(X, Y)

@@ -84,7 +84,7 @@ class LightGBM(Booster):
     def diet(
         self, estimator: Any, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
     ) -> Diet:
-        return Diet("category", gaps=True, infinities=True, plain_names=True)
+        return Diet("category", gaps=True, infinities=True, plain_names=True, floats=True)
 
     def fit(self, estimator: Any, training: Training) -> None:
         X, y, weights = training.train

@@ -38,9 +38,6 @@ class _Annealed(BaseEstimator):  # type: ignore[misc]
             network.set_params(max_iter=ceil(share * epochs), learning_rate_init=factor * rate)
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 network.fit(X, y, **options)
-            if network.n_iter_ < network.max_iter:
-                # scikit-learn swallows Ctrl-C, and a half-trained network must not be cached.
-                raise KeyboardInterrupt
         self.network_ = network
 
 
