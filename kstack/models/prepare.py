@@ -200,7 +200,8 @@ def _levels(column: pd.Series) -> pd.Index:
     """The texts of the values that occur, in the order of the user's categories or else sorted."""
     if column.dtype == "category":
         return texts_of(column.cat.remove_unused_categories().cat.categories).unique()
-    return pd.Index(sorted(texts_of(column.dropna().unique()).tolist()), dtype=object).unique()
+    texts: list[str] = texts_of(column.dropna().unique()).tolist()
+    return pd.Index(sorted(texts), dtype=object).unique()
 
 
 def _untouched(column: pd.Series) -> pd.Series:

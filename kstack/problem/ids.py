@@ -23,7 +23,9 @@ def text_of(value: object) -> str:
 def texts_of(values: Any) -> pd.Index:
     """`text_of` each value, as Python strings. Those that already are cost no call each."""
     strings = pd.api.types.infer_dtype(values) == "string"
-    return pd.Index(np.asarray(values, object) if strings else list(map(text_of, values)), object)
+    return pd.Index(
+        np.asarray(values, object) if strings else list(map(text_of, values)), dtype=object
+    )
 
 
 def as_text(values: Any) -> pd.Index:
