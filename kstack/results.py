@@ -114,6 +114,8 @@ class Results:
     def features(self, level: int) -> tuple[Table, Table | None]:
         """The training and test tables that a level sees, or that a new top level would."""
         plan = self._plan
+        if level == 1 or (level <= len(plan.layout) and plan.layout[level].passthrough):
+            plan.problem.require_features()
         if level == len(plan.layout) + 1:
             plan = replace(plan, layout=plan.layout.with_level(level, Level({})))
         seen = plan.layout.seen_by(level)

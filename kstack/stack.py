@@ -319,9 +319,7 @@ class Stack(Results):
         """Write the stack with its fitted models, for `kstack.load`. The file holds pickles."""
         require_models(self._plan.layout, self._results, [self.final.name])
         verbose = self._resources.progress.verbose
-        save(
-            Saved(self._plan, self._results, self._kept, self._sample, self._author, verbose), path
-        )
+        save(Saved(self._plan, self._results, self._sample, self._author, verbose), path)
 
     def export(self, folder: FilePath, *, models: Collection[str] | None = None) -> list[Path]:
         """Write a prediction file for each of ``models``, and return the paths.
@@ -334,7 +332,9 @@ class Stack(Results):
             models = [name for name in layout[1].members if name not in files]
         if not models:
             raise KstackError("There is nothing of the stack's own to export. Name some models=.")
-        paths = export(self._with_tests(_names(models)), layout, self._author, folder)
+        paths = export(
+            self._with_tests(_names(models)), layout, self._author, folder, self._resources.cores
+        )
         self._say(f"Exported {count(len(paths), 'file')} to {folder}.")
         return paths
 
@@ -383,7 +383,7 @@ def load(path: FilePath, test: Any = None) -> Stack:
     stack._plan, stack._results = saved.plan, saved.results
     if test is not None:
         saved = saved.with_test(test, stack.final.name, count_cores(-1))
-    stack._plan, stack._results, stack._kept = saved.plan, saved.results, saved.kept
+    stack._plan, stack._results, stack._kept = saved.plan, saved.results, {}
     stack._resources = Resources((), count_cores(-1), Progress(saved.verbose))
     stack._sample, stack._author, stack._files = saved.sample, saved.author, _paths(path, test)
     return stack

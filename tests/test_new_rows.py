@@ -147,10 +147,24 @@ def test_members_that_cannot_predict_are_named_unless_they_have_no_weight(capsys
     stack.add_level({"mean": Average([1, 0, 0])}).run(keep_models=True).save("stack.kstack")
     loaded = kstack.load("stack.kstack", test=X_test[:7])
     assert_allclose(loaded.final.test, stack["ridge"].test[:7])
-    with pytest.raises(KstackError, match=r"pass data=\(X, X_test\)"):
-        loaded.run()
-    with pytest.raises(KstackError, match="does not predict these test rows"):
-        loaded.remove("own").run()
+    with pytest.raises(KstackError, match="'theirs' .imported. cannot predict"):
+        loaded.write_submission(model="theirs")
+
+
+def test_a_saved_stack_leaves_its_features_behind_and_still_reads_new_rows_alike():
+    X, y, X_test = raw()
+    X = X.assign(code=[None, *np.resize(["1", "2", "x"], len(X) - 1)])
+    X.loc[:, "code"] = X["code"].mask((y == 1) & X["code"].notna(), "1")
+    X_test = X_test.assign(code=np.resize([1, 2], 30))
+    stack = quiet_stack(X, X_test, target=y).add_level([booster("lightgbm")])
+    stack.run(keep_models=True).save("saved")
+    assert X["a"][77].tobytes() not in Path("saved").read_bytes()
+    loaded = kstack.load("saved", test=X_test)
+    assert_allclose(loaded.final.test, stack.final.test)
+    assert loaded.leaderboard().equals(stack.leaderboard())
+    for verb in (loaded.run, lambda: loaded.tune("lgbm"), lambda: loaded.features(1)):
+        with pytest.raises(KstackError, match="has no training features"):
+            verb()
 
 
 def test_a_saved_stack_submits_hidden_rows_in_another_process_with_no_fit():

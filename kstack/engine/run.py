@@ -99,6 +99,7 @@ class Plan:
 
         Only the jobs of level 1, which depend on no prediction, can be run.
         """
+        self.problem.require_features()
         if not self.layout:
             raise KstackError("The stack has no members. Call add_level() before run().")
         results: dict[str, Predictions] = {}

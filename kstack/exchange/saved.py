@@ -14,16 +14,15 @@ import cloudpickle
 
 from kstack.engine.apply import fill_tests, problem_for
 from kstack.engine.fingerprint import UnreadableError, fingerprint
-from kstack.engine.layout import Layout, Member
+from kstack.engine.layout import Layout
 from kstack.engine.parcel import UNPICKLABLE, by_value
 from kstack.engine.run import Plan
 from kstack.exchange.sample import Sample
 from kstack.messages import KstackError, notice
 from kstack.models.model import Model
 from kstack.problem.files import written_atomically
-from kstack.problem.imported import Imported
-from kstack.problem.job import Fit
 from kstack.problem.predictions import Predictions
+from kstack.problem.tables import specimen
 from kstack.problem.types import FilePath
 from kstack.version import __version__
 
@@ -38,7 +37,6 @@ class Saved:
 
     plan: Plan
     results: dict[str, Predictions]
-    kept: dict[str, Fit]
     sample: Sample | None
     author: str | None
     verbose: bool
@@ -46,11 +44,7 @@ class Saved:
     def with_test(self, test: Any, final: str, cores: int) -> "Saved":
         """The stack on other test rows, predicted by ``final`` and by what it needs."""
         problem = problem_for(self.plan.problem, test, "The test table", ids=True)
-        levels = (
-            replace(level, members={name: _untested(one) for name, one in level.members.items()})
-            for level in self.plan.layout.levels
-        )
-        plan = replace(self.plan.with_layout(Layout(tuple(levels))), problem=problem)
+        plan = replace(self.plan, problem=problem)
         results = {name: own.with_test(None, problem) for name, own in self.results.items()}
         results |= fill_tests(plan, results, [final], cores)
         sample = self.sample
@@ -61,15 +55,11 @@ class Saved:
         return replace(self, plan=plan, results=results, sample=sample)
 
 
-def _untested(member: Member) -> Member:
-    """A member less what it holds for the old test rows, so that it cannot pass for the new."""
-    if isinstance(member, Imported):
-        return replace(member, test=None)
-    own_tables = member.data if isinstance(member, Model) else None
-    return replace(member, data=(own_tables[0], None)) if own_tables else member  # type: ignore[type-var]
-
-
 def save(saved: Saved, path: FilePath) -> None:
+    """Write all but the training features, which would be most of the file."""
+    problem = replace(saved.plan.problem, X=specimen(saved.plan.problem.X), has_features=False)
+    results = {name: own.with_test(own.test, problem) for name, own in saved.results.items()}
+    saved = replace(saved, plan=replace(saved.plan, problem=problem), results=results)
     modules = _own_modules(saved.plan.whole, saved.plan.problem.metric)
     header = {"format": FORMAT, "kstack": __version__, "versions": _versions(bool(modules))}
     with written_atomically(path) as draft, draft.open("wb") as file, by_value(modules):

@@ -50,8 +50,6 @@ class Imported:
 
     def require_rows(self, folds: Folds, problem: Problem) -> None:
         """Refuse to narrow the rows that ``folds`` cover, unless that was asked for."""
-        if self.test is None and problem.X_test is not None:
-            raise KstackError(f"{self.origin} does not predict these test rows. Remove it.")
         wanted, gaps = folds.times_validated > 0, gaps_in(self.oof)
         lacking = wanted & gaps
         if self.missing != "error" or not lacking.any():

@@ -36,6 +36,8 @@ class Problem:
     fold_column: pd.Series | None
     #: The columns that were named for a role, and so are never features.
     reserved: tuple[Hashable, ...]
+    #: False in a loaded stack, whose ``X`` is only a specimen of the training table.
+    has_features: bool = True
 
     def __str__(self) -> str:
         task = f"{len(self.targets[0].labels)} classes" if self.task == "multiclass" else self.task
@@ -74,6 +76,13 @@ class Problem:
     def strata(self) -> Array | None:
         """The class of each row, where there is a single target with classes."""
         return self.targets[0].y if len(self.targets) == 1 and self.task != "regression" else None
+
+    def require_features(self) -> None:
+        if not self.has_features:
+            raise KstackError(
+                "A loaded stack predicts and submits, but has no training features to fit or show. "
+                "Build the Stack again from its tables; the cache still has its fits."
+            )
 
     def by_target(self, predicted: Array) -> list[Array]:
         """Predictions cut into one array for each target."""

@@ -147,6 +147,12 @@ def take(table: Table, rows: Rows) -> Table:
     return table[rows]
 
 
+def specimen(table: Table) -> Table:
+    """A few rows that show `align` what each column holds: they have a value wherever any has."""
+    gappy = table.columns[table.iloc[0].isna()] if isinstance(table, pd.DataFrame) else ()
+    return take(table, np.unique([0, *(table[name].notna().argmax() for name in gappy)]))
+
+
 def select(table: Table, features: Sequence[Hashable]) -> Table:
     """Some columns: by name from a frame, by position from a matrix."""
     known = table.columns if isinstance(table, pd.DataFrame) else range(table.shape[1])

@@ -115,6 +115,7 @@ class Plots:
         up, and ``stack.final``. In a stack with more than two features, ``features=(a, b)`` names
         the plane, and the others are held at their median or commonest value.
         """
+        self._stack._plan.problem.require_features()
         members = self._members(models)
         if models is None:
             able = [m for m in members if m.models is not None and m.names_classes]
