@@ -9,6 +9,7 @@ processes, so that a shared page counts once. It needs Linux.
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -18,8 +19,11 @@ from catboost import CatBoostClassifier
 from joblib import cpu_count
 from lightgbm import LGBMClassifier
 from scipy import sparse
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression, SGDClassifier
+from sklearn.model_selection import StratifiedKFold
 from sklearn.naive_bayes import GaussianNB
+from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier
 
 from kstack import Average, BestWeights, Stack
@@ -69,10 +73,33 @@ def run(case):
         start = time.perf_counter()
         given = {"target": y[:rows], "metric": "logloss", "cache": cache, "verbose": False}
         stack = Stack(X[:rows], X[rows:], **given)
-        board = stack.add_level(members).add_level([Average(), BestWeights()]).run().leaderboard()
+        stack.add_level(members).add_level([Average(), BestWeights()]).run().leaderboard()
         seconds = time.perf_counter() - start
-    fitting = board.query("level == 1")["seconds"].sum() / cpu_count()
-    print(f"{size / 1e9:.2f} GB | {seconds:.1f} s | {1 - fitting / seconds:.1%}", end="")
+    print(f"{size / 1e9:.2f} GB | {seconds:.1f} s", end="")
+
+
+def floor(case):
+    """The bare fit and predictions of one fold on each core at once, scaled to five folds."""
+    X, y, members = CASES[case]()
+    rows = X.shape[0] * 5 // 6
+    train, valid = next(StratifiedKFold(shuffle=True, random_state=0).split(y[:rows], y[:rows]))
+
+    def seconds(model):
+        start = time.perf_counter()
+        with threadpool_limits(1):  # OpenMP's limit is each thread's own.
+            model.set_params(
+                **{"n_jobs": 1, "verbosity": -1} if hasattr(model, "num_leaves") else {}
+            )
+            model.fit(X.iloc[train], y[train]).predict_proba(X.iloc[valid])
+            model.predict_proba(X[rows:])
+        return time.perf_counter() - start
+
+    with threadpool_limits(1), ThreadPoolExecutor(cpu_count()) as pool:
+        each = [
+            np.mean(list(pool.map(seconds, [clone(m) for _ in range(cpu_count())])))
+            for m in members
+        ]
+    print(f"{5 * sum(each) / cpu_count():.1f} s")
 
 
 def watch(case):
@@ -85,13 +112,14 @@ def watch(case):
             except psutil.Error:
                 continue
             time.sleep(1)
-        print(f"| {case} | {process.stdout.read()} | {peak / 1e9:.2f} GB |", flush=True)
+        print(f"| {case} | {process.stdout.read()} | {peak / 1e9:.2f} GB | ", end="", flush=True)
+    floor(case) if case in ("500k", "5m") else print()
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--run"]:
         run(sys.argv[2])
     else:
-        print("| Case | Table | Time | Outside level 1's fits | Peak memory |")
+        print("| Case | Table | Time | Peak memory | The bare fits' time |")
         for name in sys.argv[1:] or CASES:
             watch(name)

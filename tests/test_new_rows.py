@@ -147,7 +147,7 @@ def test_members_that_cannot_predict_are_named_unless_they_have_no_weight(capsys
     stack.add_level({"mean": Average([1, 0, 0])}).run(keep_models=True).save("stack.kstack")
     loaded = kstack.load("stack.kstack", test=X_test[:7])
     assert_allclose(loaded.final.test, stack["ridge"].test[:7])
-    with pytest.raises(KstackError, match="'theirs' .imported. cannot predict"):
+    with pytest.raises(KstackError, match=r"'theirs' \(imported\) cannot predict"):
         loaded.write_submission(model="theirs")
 
 

@@ -13,7 +13,7 @@ from kstack.engine.fingerprint import Fingerprint, fingerprint
 from kstack.problem.job import Job
 
 #: Raise this whenever a change in kstack changes a prediction.
-NUMERICS = 1
+NUMERICS = 2
 #: scikit-learn's global settings that change what a pipeline computes.
 _CONFIG = ("transform_output", "enable_metadata_routing", "sparse_interface")
 

@@ -8,11 +8,12 @@ from kstack.engine.assemble import assemble
 from kstack.engine.deadline import fit_until
 from kstack.engine.ledger import Ledger
 from kstack.engine.member import MemberPlan
+from kstack.engine.pool import Pool
 from kstack.engine.session import Session
 from kstack.engine.unit import Unit
 from kstack.messages import KstackError, count
 from kstack.problem.inputs import Inputs
-from kstack.problem.job import Job
+from kstack.problem.job import Fit, Job
 from kstack.problem.predictions import Predictions
 
 
@@ -77,28 +78,36 @@ def fit_all(units: Sequence[Unit], ledger: Ledger, title: str) -> None:
         return
     pool = ledger.session.pool
     pool.expect(units)
+    size, seconds = pool.size, dict[Job, float]()
+    if size > 1:
+        units.sort(key=lambda unit: -unit.cost)
     with ledger.session.progress.bar(title, len(units)) as bar:
-        for wave in _waves(units, pool.size):
-            while wave := [unit for unit in wave if ledger.wants(unit)]:
-                for unit, outcome in pool.step(wave):
-                    ledger.enter(unit, outcome)
-                    bar.update()
-                if ledger.failed:
-                    pool.stop([unit for unit in wave if not ledger.wants(unit)])
+        while units := [unit for unit in units if ledger.wants(unit)]:
+            held = len(units) < 2 * size and _worth_holding(units, pool, size, seconds)
+            for unit, outcome in pool.step(() if held else units):
+                ledger.enter(unit, outcome)
+                bar.update()
+                if isinstance(outcome, Fit):
+                    seconds[unit.job] = outcome.seconds
+            if ledger.failed:
+                pool.stop([unit for unit in units if not ledger.wants(unit)])
 
 
-def _waves(units: list[Unit], size: int) -> list[list[Unit]]:
-    """The units in one wave or two.
+def _worth_holding(
+    units: Sequence[Unit], pool: Pool, size: int, seconds: Mapping[Job, float]
+) -> bool:
+    """Whether the last few units should wait for the running ones, and then share all the cores.
 
-    Equal fits end together, so the fifth fold of five would run on one core of two. Held back,
-    such a remainder shares out all the cores.
+    Equal fits end together, so the fifth fold of five would otherwise run on one core of two.
     """
-    if size == 1:
-        return [units]
-    units, left = sorted(units, key=lambda unit: -unit.cost), len(units) % size
-    equal = len(units) > size and units[0].cost <= 1.2 * units[-1].cost
-    held = equal and 0 < left <= size // 2 and units[-1].job.gains_from_threads
-    return [units[:-left], units[-left:]] if held else [units]
+    elapsed = {unit: pool.elapsed(unit) for unit in units}
+    last = [unit for unit, own in elapsed.items() if own is None]
+    waits = [seconds.get(unit.job, inf) - own for unit, own in elapsed.items() if own is not None]
+    if not waits or not 0 < len(last) <= size // 2:
+        return False
+    # Twice the threads save about a third of a fit. One that is long overdue is not waited for.
+    saved = min(seconds.get(unit.job, 0.0) / 3 * unit.job.gains_from_threads for unit in last)
+    return max(map(abs, waits)) < saved
 
 
 def _finish(plan: MemberPlan, job: Job, ledger: Ledger, inputs: Inputs) -> Predictions:

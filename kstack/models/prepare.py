@@ -20,6 +20,7 @@ from kstack.problem.types import Array, Table
 
 #: One-hot columns are made for this many of a column's most frequent levels.
 _MOST_INDICATORS = 32
+_ROWS_FOR_MEDIAN = 100_000
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 _DAY = pd.Timedelta(days=1)
 
@@ -62,13 +63,25 @@ class Preparation:
             X = X.astype(np.float64) if self.floats else X
             return X if self.fill is None else _fill_matrix(X, self.fill)
         columns: dict[str, Any] = {}
+        changed = False
         for name, column in X.items():
             encoded = self.encoders[name](column)
+            changed = changed or not _is_view(encoded, column)
             if np.ndim(encoded) == 1:
                 columns[self.names[name]] = encoded
             else:
                 columns |= {f"{self.names[name]}={k}": part for k, part in enumerate(encoded.T)}
-        return pd.DataFrame(columns, index=X.index, copy=False)
+        # A frame that stays in one block becomes the estimator's matrix without another copy.
+        return (
+            pd.DataFrame(columns, X.index, copy=False)
+            if changed
+            else X.set_axis(list(columns), axis=1)
+        )
+
+
+def _is_view(encoded: Any, column: pd.Series) -> bool:
+    plain = isinstance(encoded, np.ndarray) and isinstance(column.dtype, np.dtype)
+    return plain and bool(np.may_share_memory(encoded, column.to_numpy()))
 
 
 def learn_preparation(X: Table, diet: Diet) -> Preparation:
@@ -176,6 +189,7 @@ def _plain_numbers(column: pd.Series) -> Array:
 
 def _median(values: Array) -> float:
     known = values[np.isfinite(values)]
+    known = known[:: 1 + len(known) // _ROWS_FOR_MEDIAN]
     return float(np.median(known)) if len(known) else 0.0
 
 
