@@ -28,7 +28,7 @@ class Limit:
         width = len(problem.columns) or 1
         after = 0.5 + 2e-6 * width * problem.n_test + 1e-7 * width * members * problem.n_rows
         spent = time.monotonic() - self.began
-        return max(self.seconds - spent - after - 3 * self.report, 1e-3)
+        return max(self.seconds - spent - after - 1.5 * self.report, 1e-3)
 
 
 def run_recipe(

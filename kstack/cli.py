@@ -181,7 +181,9 @@ def _submit(stack: "Stack", out: Path) -> None:
     width = board["note"].str.len().max()
     formats = {"score": "{:.5f}".format, "std": "{:.5f}".format, "note": f"{{:{width}}}".format}
     click.echo(f"\n{board.to_string(formatters=formats, index_names=False)}\n")
-    stack.write_submission(out, model=choose(stack))
+    if (chosen := choose(stack)) != stack.final.name:
+        click.echo(f"{chosen!r} is simpler than {stack.final.name!r}, and within noise of it.")
+    stack.write_submission(out, model=chosen)
 
 
 @main.command()

@@ -24,6 +24,8 @@ _BY_SIMPLICITY = ("mean", "ranks", "shrunk", "weights", "stacker")
 _MOST_CLASSES_TO_STACK = 10
 #: A lead must be this many standard errors, as judged from this many blocks of rows.
 _STANDARD_ERRORS, _BLOCKS = 1.5, 20
+#: A lead of this share of a loss is clear in any case.
+_LARGE_LEAD = 0.1
 
 
 def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model]:
@@ -105,7 +107,13 @@ def _beats(best: Predictions, other: Predictions) -> bool:
     leads = np.array([best.score_on(own) - other.score_on(own) for own in blocks])
     leads = leads[~np.isnan(leads)]
     lead = abs(best.score_on(rows) - other.score_on(rows))
-    return len(leads) < 2 or bool(lead > _STANDARD_ERRORS * leads.std(ddof=1) / len(leads) ** 0.5)
+    # One wild row can give a loss any standard error, but that is no reason to risk another.
+    large = not best.problem.metric.greater_is_better and lead > _LARGE_LEAD * other.score
+    return (
+        large
+        or len(leads) < 2
+        or bool(lead > _STANDARD_ERRORS * leads.std(ddof=1) / len(leads) ** 0.5)
+    )
 
 
 def _useful_columns(X: Table) -> list[Hashable] | None:

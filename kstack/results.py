@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from kstack.combiners.base import Combiner
 from kstack.engine.apply import apply, fill_tests
 from kstack.engine.layout import Level
 from kstack.engine.run import Plan
 from kstack.engine.session import Resources
 from kstack.messages import KstackError, some
+from kstack.models.model import Model
 from kstack.problem.folds import Folds
 from kstack.problem.predictions import Predictions, best_of
 from kstack.problem.problem import Problem, side_by_side
@@ -73,6 +75,11 @@ class Results:
     def __iter__(self) -> Iterator[str]:
         """The members' names, from level 1 up."""
         return iter(self._plan.layout.numbers)
+
+    @property
+    def members(self) -> dict[str, Model | Combiner]:
+        """What the stack fits, by name, with the settings that tuning has left."""
+        return {name: one for _, level in self._plan.whole for name, one in level.own.items()}
 
     @property
     def final(self) -> Predictions:

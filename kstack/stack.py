@@ -170,7 +170,9 @@ class Stack(Results):
         changed.seen_by(number)
         self._change(changed, number, members)
         verb = "Added" if number > len(layout) else "Replaced"
-        self._say(f"{verb} level {number}: {some(members, 10)}.")
+        undone = number <= len(layout) and layout[number].tuned
+        tuning = " That undoes its tuning; the same tune() restores it at no cost." * bool(undone)
+        self._say(f"{verb} level {number}: {some(members, 10)}.{tuning}")
         return self
 
     def add(self, name: str, model: Any, *, level: int = 1) -> Self:
@@ -312,7 +314,9 @@ class Stack(Results):
         tuning = Tuning(name, n_trials, timeout, space, keep, goal)
         layout, study = tune(self._plan, tuning, self._resources)
         number = layout.number_of(name)
-        self._change(layout, number, [name, *layout[number].searches[name][-1].trials])
+        old, new = self._plan.whole[number].members, layout[number].members
+        changed = [one for one in {**old, **new} if old.get(one) is not new.get(one)]
+        self._change(layout, number if changed else len(layout), changed)
         return study
 
     def save(self, path: FilePath) -> None:

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import TimeSeriesSplit
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 from sklearn.svm import LinearSVC
 
 import kstack
@@ -228,6 +230,25 @@ def test_what_is_no_whole_saved_stack_is_explained(capsys):
     assert "saved with sklearn 0.1" in capsys.readouterr().err
     with pytest.raises(KstackError, match="lacks the id column"):
         kstack.load("good", test=stack.problem.X_test)
+
+
+SCALE = 1.0
+
+
+def scaled(X):
+    return X * SCALE
+
+
+def test_an_edited_global_cannot_change_what_kept_models_predict(monkeypatch):
+    X, y, X_test = numeric("regression")
+    stack = quiet_stack(X, X_test, target=y)
+    stack.add_level([make_pipeline(FunctionTransformer(scaled), Ridge())]).run(keep_models=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(f"{__name__}.SCALE", 5.0)
+        for verb in (lambda: stack.predict(X_test), lambda: stack.save("saved")):
+            with pytest.raises(KstackError, match="or a global that it reads, has changed"):
+                verb()
+    assert_allclose(stack.predict(X_test), stack.final.test)
 
 
 class Locked(Ridge):

@@ -117,6 +117,20 @@ def _check(layout: Layout, results: Mapping[str, Predictions], needed: Collectio
         raise KstackError(
             f"The fitted models of {some(unkept)} were not kept. Call run(keep_models=True)."
         )
+    refuse_edited({name: results[name] for name in members})
+
+
+def refuse_edited(results: Mapping[str, Predictions]) -> None:
+    """Refuse models whose code, or a global that it reads, has changed since they were fitted."""
+    # A loaded stack has its own copy of the code, which nothing can edit.
+    each = {
+        n: own.models[0] for n, own in results.items() if own.models and own.problem.has_features
+    }
+    if edited := [name for name, own in each.items() if isinstance(own, Models) and own.outdated]:
+        raise KstackError(
+            f"The code of {some(edited)}, or a global that it reads, has changed since the fit. "
+            "Put it back, or call run(keep_models=True)."
+        )
 
 
 def _predict(

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.parallel import Parallel, delayed
 
+from kstack.engine.fingerprint import UnreadableError, fingerprint
 from kstack.problem.folds import Folds
 from kstack.problem.inputs import Inputs
 from kstack.problem.job import Fit, Job
@@ -27,6 +28,14 @@ class Models:
     models: Sequence[Callable[[Any], Array]]
     log: bool
     suit_threads: bool
+    recipe: Any
+    #: The user's code in the recipe, with the globals that it reads, as it was for the fits.
+    code: str
+
+    @property
+    def outdated(self) -> bool:
+        """Whether that code has been edited since. The models would run it as it is now."""
+        return bool(self.code) and _code_of(self.recipe) != self.code
 
     def __call__(self, given: Any, cores: int) -> Array:
         parallel = Parallel(cores if self.suit_threads else 1, backend="threading")
@@ -106,11 +115,20 @@ def summing_to_one(values: Array, kind: Kind, problem: Problem) -> Array:
 
 
 def _models(harvests: Sequence[Harvest]) -> list[Models] | None:
-    each = [
-        Models([fit.model for fit in one.test_fits], one.job.log, one.job.suits_threads)
-        for one in harvests
+    each = {one.job: [fit.model for fit in one.test_fits] for one in harvests}
+    if any(model is None for own in each.values() for model in own):
+        return None
+    return [
+        Models(own, job.log, job.suits_threads, job.recipe, _code_of(job.recipe))
+        for job, own in each.items()
     ]
-    return None if any(model is None for own in each for model in own.models) else each
+
+
+def _code_of(recipe: Any) -> str:
+    try:
+        return fingerprint(recipe).code
+    except UnreadableError:
+        return ""
 
 
 def _mean(arrays: Sequence[Array]) -> Array:

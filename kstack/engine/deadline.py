@@ -128,7 +128,7 @@ class _Schedule:
         return self._goes_on(one)
 
     def _next(self) -> _Round | None:
-        """The next round, unless it looks far too slow. That one waits until the rest are done."""
+        """The next round, unless it looks far too slow. That one waits for the other members."""
         one = self.queue.popleft()
         if one.put_off or self._measured(one.plan) is not None:
             return one
@@ -144,10 +144,8 @@ class _Schedule:
         guess = pace * sum(unit.cost for unit in one.units) / self.pool.size
         if time.monotonic() + guess / 2 < self.deadline:
             return one
-        later = [one, *(other for other in self.queue if other.plan is one.plan)]
-        for other in later:
-            other.put_off = True
-        self.queue = deque([*(other for other in self.queue if other not in later), *later])
+        one.put_off = True
+        self.queue.insert(sum(other.repeat == 0 for other in self.queue), one)
         return None
 
     def _measured(self, plan: MemberPlan) -> float | None:

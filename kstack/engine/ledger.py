@@ -76,7 +76,12 @@ class Ledger:
             )
         if cache := self._cache(plan):
             before = cache.last_run(plan.name)
-            if before and (why := reasons(before, plan.record(), upper)):
+            # A combiner takes no time, and is fitted again whenever anything below it is.
+            if (
+                before
+                and plan.units[0].job.travels
+                and (why := reasons(before, plan.record(), upper))
+            ):
                 self.session.progress.say(
                     f"Fitting {plan.name!r} again: {' and '.join(why)} changed."
                 )

@@ -38,7 +38,7 @@ class _Task:
     #: The cores and GPUs that it holds.
     cores: int
     gpus: Sequence[int]
-    began: float
+    asked: float
 
 
 class Pool:
@@ -115,7 +115,8 @@ class Pool:
     def elapsed(self, unit: Unit) -> float | None:
         """For how long a unit has been running, if it is."""
         task = self._tasks.get(unit.key)
-        return None if task is None else time.monotonic() - task.began
+        began = None if task is None else task.venue.began(task.future, task.asked)
+        return None if began is None else time.monotonic() - began
 
     def stop(self, units: Iterable[Unit]) -> None:
         """Give up on those of ``units`` that are running."""
@@ -177,9 +178,9 @@ class Pool:
             self._held.enter_context(quietly())
             self._held.enter_context(limit_threads(1))
             self._holding = True
-        threads, began = 1 if venue is self._cluster else threads, time.monotonic()
+        threads, asked = 1 if venue is self._cluster else threads, time.monotonic()
         future = venue.start(Order(unit, threads, sklearn.get_config(), device))
-        self._tasks[unit.key] = _Task(unit, venue, future, 0 if gpus else threads, gpus, began)
+        self._tasks[unit.key] = _Task(unit, venue, future, 0 if gpus else threads, gpus, asked)
 
     def _collect(self, task: _Task) -> Outcome | None:
         """A finished unit's outcome, or None if it is to be tried again on its own."""

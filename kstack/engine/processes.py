@@ -13,10 +13,12 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from tempfile import gettempdir, mkdtemp
 from threading import Thread
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 from joblib.externals.loky import ProcessPoolExecutor
 from joblib.externals.loky.backend import resource_tracker
@@ -41,17 +43,27 @@ class Processes(Elsewhere):
         super().__init__()
         self._folder: str | None = None
         self._busy: dict[Future[Any], tuple[Any, str | None]] = {}
+        self._began = WeakKeyDictionary[Future[Any], float]()
         #: By device. A GPU's worker ends with the run, which frees its memory.
         self._idle: dict[str | None, list[Any]] = {None: _resting}
 
     def start(self, order: Order) -> Future[Any]:
         packed, idle = self.pack(order), self._idle.setdefault(order.device, [])
+        mark = order.unit.parcel.mark
         while True:
             worker = idle.pop() if idle else _new_worker(order.device)
             with suppress(RuntimeError):  # It was killed while it rested.
+                ready = worker.submit(_import, list(mark.libraries) if mark else [])
                 future: Future[Any] = worker.submit(_work, *packed, os.getcwd())  # noqa: PTH109
                 self._busy[future] = worker, order.device
+                ready.add_done_callback(lambda _, own=future: self._begin(own))
                 return future
+
+    def _begin(self, future: Future[Any]) -> None:
+        self._began[future] = time.monotonic()
+
+    def began(self, future: Future[Any], asked: float) -> float:
+        return self._began.get(future) or time.monotonic()
 
     def outcome(self, future: Future[Any], unit: Unit) -> Outcome | None:
         worker, device = self._busy.pop(future)
@@ -96,6 +108,12 @@ def _fetch(path: Path, spans: Sequence[slice]) -> Any:
         # The pages are shared until a fit writes to one, which then gets its own copy.
         view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
     return pickle.loads(view[spans[0]], buffers=[view[span] for span in spans[1:]])
+
+
+def _import(libraries: Sequence[str]) -> None:
+    """Get ready apart from the fit, so that a slow start is not taken for a slow member."""
+    for name in libraries:
+        import_module(name)
 
 
 def _work(packed: bytes, handles: Sequence[Handle], folder: str) -> Outcome | None:

@@ -29,10 +29,12 @@ from kstack.problem.splitting import folds_above, holdout_folds, make_folds
 
 Jobs: TypeAlias = dict[str, Sequence[Job]]
 
-_TUNED = "tuned: selected on these folds"
+_TUNED, _ON_TUNED = "tuned: selected on these folds", "built on tuned members"
 _MODES = ("stacking", "blending")
 #: Under a time limit, the least and the most of what is left that is kept for the levels above.
 _RESERVE = (0.03, 0.4)
+#: The seconds that it takes to stop one level and plan the next.
+_HANDOVER = 0.5
 
 
 @dataclass(frozen=True)
@@ -134,11 +136,7 @@ class Plan:
             level = run_level(
                 number, jobs, inputs, session, until, at_least_one=not (results or imports)
             )
-            tuned = plan.layout[number].tuned
-            finished = {
-                name: replace(own, notes=(_TUNED, *own.notes)) if name in tuned else own
-                for name, own in level.finished.items()
-            }
+            finished = _noting_tuning(level.finished, plan.layout[number].tuned, inputs)
             fitted = {name: (member.oof, member.test) for name, member in finished.items()}
             for name, member in imports.items():
                 own = member.on(inputs.folds, self.problem)
@@ -189,13 +187,26 @@ def plan_jobs(name: str, member: Model | Combiner, inputs: Inputs) -> Sequence[J
         raise KstackError(f"Member {name!r} cannot run. {error}") from error
 
 
+def _noting_tuning(
+    level: Mapping[str, Predictions], tuned: Collection[str], inputs: Inputs
+) -> dict[str, Predictions]:
+    """Mark the scores that selection has flattered, and those that are built on them."""
+    built_on = any({_TUNED, _ON_TUNED} & set(member.notes) for member in inputs.below)
+    return {
+        name: replace(own, notes=(_TUNED if name in tuned else _ON_TUNED, *own.notes))
+        if name in tuned or built_on
+        else own
+        for name, own in level.items()
+    }
+
+
 def _level_deadline(deadline: float, above: Sequence[Jobs], folds: Folds) -> float:
     """When a level must end, to leave time for those ``above``."""
     if deadline == inf or not above:
         return deadline
     jobs = [job for level in above for own in level.values() for job in own]
     rows = int(np.count_nonzero(folds.times_validated))
-    needed = len(folds) * sum(job.cost(rows) for job in jobs) / 2
+    needed = _HANDOVER + len(folds) * sum(job.cost(rows) for job in jobs) / 2
     least, most = (share * max(deadline - time.monotonic(), 0) for share in _RESERVE)
     return deadline - min(least + needed, most)
 

@@ -37,6 +37,10 @@ class Venue(ABC):
     def start(self, order: Order) -> Future[Any]:
         """Begin a unit."""
 
+    def began(self, future: Future[Any], asked: float) -> float:
+        """When a unit that was started at ``asked`` got to work, on the monotonic clock."""
+        return asked
+
     def outcome(self, future: Future[Any], unit: Unit) -> Outcome | None:
         """What a finished unit gave. Raises `BrokenExecutor` if its worker was lost."""
         outcome: Outcome | None = future.result()

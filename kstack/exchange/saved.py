@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from kstack.engine.apply import fill_tests, problem_for
+from kstack.engine.apply import fill_tests, problem_for, refuse_edited
 from kstack.engine.fingerprint import UnreadableError, fingerprint
 from kstack.engine.layout import Layout
 from kstack.engine.parcel import UNPICKLABLE, by_value
@@ -57,6 +57,7 @@ class Saved:
 
 def save(saved: Saved, path: FilePath) -> None:
     """Write all but the training features, which would be most of the file."""
+    refuse_edited(saved.results)
     problem = replace(saved.plan.problem, X=specimen(saved.plan.problem.X), has_features=False)
     results = {name: own.with_test(own.test, problem) for name, own in saved.results.items()}
     saved = replace(saved, plan=replace(saved.plan, problem=problem), results=results)

@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 from kstack.combiners.base import Combiner
-from kstack.messages import KstackError
-from kstack.models.anatomy import last_step
+from kstack.messages import KstackError, some
+from kstack.models.anatomy import last_step, parameters
 from kstack.models.boosters import booster_for
 from kstack.models.editing import current_value
 from kstack.models.model import Model
@@ -119,14 +119,21 @@ _SPACES: dict[str, Mapping[str, Range | list[Any]]] = {
         "alpha": Range(1e-6, 10.0, log=True),
         "learning_rate_init": Range(2e-4, 2e-2, log=True),
     },
+    "Shrunk": {"spread": Range(0.01, 1.0, log=True)},
     "Linear": {"penalty": Range(1e-3, 1e4, log=True)},
 }
+#: Classes that are tuned through the estimator inside them, and the names that it goes by.
+_WRAPPERS = ("TransformedTarget", "CalibratedClassifier", "Annealed")
+_WRAPPED = ("regressor", "estimator", "network")
 _LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.", "catboost.", "kstack.")
 
 
 def built_in(name: str, member: Model | Combiner) -> BuiltIn:
     """The space for a member's last step, or for the class that it derives from."""
     last: Any = last_step(member.estimator) if isinstance(member, Model) else member
+    prefix = ""
+    while inner := next((one for one in _WRAPPED if _wraps(last, one)), None):
+        last, prefix = getattr(last, inner), f"{prefix}{inner}__"
     # Such a class picks by itself what its parent's space would set.
     classes = () if type(last).__name__.endswith("CV") else type(last).__mro__
     families = (
@@ -136,14 +143,18 @@ def built_in(name: str, member: Model | Combiner) -> BuiltIn:
     )
     family = next((one for one in families if one in _SPACES), None)
     if family is None:
+        own = list(parameters(last) or ())
         raise KstackError(
-            f"There is no built-in space for {name!r}, a {type(last).__name__}. Pass one: "
-            "space=lambda trial: {'alpha': trial.suggest_float('alpha', 1e-3, 10, log=True)}."
+            f"There is no built-in space for {name!r}, a {type(last).__name__}. Pass space=, a "
+            "function such as lambda trial: {'NAME': trial.suggest_float('NAME', 0, 1)}."
+            + (f" Its parameters are {some([prefix + one for one in own], 12)}." if own else "")
         )
     if family == "LogisticRegression" and not isinstance(last.get_params().get("C"), Real):
         family = "Ridge"  # From scikit-learn 1.10, it takes alpha unless it is given C.
     dimensions = {
-        parameter: own.around(current_value(member, parameter)) if isinstance(own, Range) else own
+        parameter: own.around(current_value(member, prefix + parameter))
+        if isinstance(own, Range)
+        else own
         for parameter, own in _SPACES[family].items()
     }
     if isinstance(member, Model) and patience_of(member) and current_value(member, "learning_rate"):
@@ -151,8 +162,17 @@ def built_in(name: str, member: Model | Combiner) -> BuiltIn:
         del dimensions["learning_rate"]
     if getattr(last, "kernel", None) in ("linear", "precomputed"):
         del dimensions["gamma"]
-    if (booster := booster_for(last)) is None:
-        return BuiltIn(dimensions)
-    if not booster.can_sample_rows(last):
+    booster = booster_for(last)
+    if booster and not booster.can_sample_rows(last):
         dimensions.pop("subsample", None)
-    return BuiltIn(dimensions, booster.to_sample_rows if "subsample" in dimensions else {})
+    fixed = booster.to_sample_rows if booster and "subsample" in dimensions else {}
+    return BuiltIn(
+        {prefix + one: own for one, own in dimensions.items()},
+        {prefix + one: own for one, own in fixed.items()},
+    )
+
+
+def _wraps(estimator: Any, name: str) -> bool:
+    return type(estimator).__name__.startswith(_WRAPPERS) and hasattr(
+        getattr(estimator, name, None), "fit"
+    )

@@ -10,6 +10,8 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 from sklearn.base import BaseEstimator
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.ensemble import (
     ExtraTreesClassifier,
     GradientBoostingClassifier,
@@ -20,13 +22,14 @@ from sklearn.linear_model import ElasticNet, LogisticRegression, Ridge, RidgeCV
 from sklearn.metrics import root_mean_squared_error
 from sklearn.model_selection import TimeSeriesSplit, cross_val_predict
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
-from sklearn.neural_network import MLPClassifier
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, SVR, LinearSVC
 from threadpoolctl import threadpool_info
 
-from kstack import Average, BestWeights, KstackError, Linear, Metric, Model
+from kstack import Average, BestWeights, KstackError, Linear, Metric, Model, Shrunk
+from kstack.models.recipe.network import AnnealedRegressor
 from tests.helpers import BOOSTERS, booster, numeric, quiet_stack, sources
 
 
@@ -82,17 +85,19 @@ def test_the_winner_replaces_the_member_and_is_not_fitted_again():
     with pytest.raises(KstackError, match="Call run"):
         stack["ridge"]
     board = stack.run().leaderboard().loc["ridge"]
+    assert stack.members["ridge"].estimator.alpha == study.best_params["alpha"]
+    assert stack.add_level([Average()]).run().final.notes == ("built on tuned members",)
     assert board["score"] == pytest.approx(study.best_value)
     assert study.best_value < study.trials[0].value
     assert (board["source"], board["note"]) == ("cached", "tuned: selected on these folds")
 
 
 def test_an_unbeaten_member_stays_and_bad_trials_cost_one_fold():
-    stack = shifted_stack(0.0)
+    stack = shifted_stack(0.0).run()
     study = stack.tune("m", n_trials=10, space=lambda t: {"shift": t.suggest_float("shift", 1, 5)})
     assert [t.state for t in study.trials] == [TrialState.COMPLETE] + [TrialState.PRUNED] * 9
     assert fits_made() == 5 + 9
-    assert stack.run().leaderboard().loc["m", "note"] == ""
+    assert stack.leaderboard().loc["m", "note"] == ""
 
 
 def test_the_same_call_costs_nothing_and_a_larger_total_carries_on():
@@ -191,6 +196,8 @@ def test_a_failing_trial_is_passed_over_and_if_all_fail_the_cause_is_raised():
         (ElasticNet(), "regression"),
         (make_pipeline(StandardScaler(), LogisticRegression()), "binary"),
         (LogisticRegression(C=np.inf), "binary"),
+        (TransformedTargetRegressor(AnnealedRegressor(MLPRegressor(max_iter=3))), "regression"),
+        (CalibratedClassifierCV(LinearSVC(), cv=2), "binary"),
         (KNeighborsClassifier(), "binary"),
         (SVC(), "binary"),
         (LinearSVC(), "binary"),
@@ -266,12 +273,12 @@ def test_grouped_noise_is_not_tuned_into_a_signal():
     assert stack.tune("m", n_trials=12).best_value < 0.65
 
 
-@pytest.mark.parametrize("top", [Ridge(1e4), Linear(1e7)], ids=["estimator", "combiner"])
+@pytest.mark.parametrize("top", [Ridge(1e4), Linear(1e7), Shrunk(1e-3)], ids=repr)
 def test_an_upper_level_is_tuned_on_the_levels_below(top):
     stack = ridge_stack(1).add("near", KNeighborsRegressor()).add_level({"top": top})
     study = stack.tune("top", n_trials=8)
     assert stack.run().final.score == pytest.approx(study.best_value)
-    assert study.best_trial.number > 0
+    assert len({trial.value for trial in study.trials} - {None}) == 8
     assert set(sources(stack).values()) == {"cached"}
 
 

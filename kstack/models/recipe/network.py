@@ -58,7 +58,8 @@ class AnnealedRegressor(RegressorMixin, _Annealed):  # type: ignore[misc]
 
     def fit(self, X: Table, y: Array, sample_weight: Array | None = None) -> Self:
         self.mean_, self.deviation_ = np.mean(y), np.std(y) or 1.0
-        self._train(X, np.asarray((y - self.mean_) / self.deviation_, X.dtype), sample_weight)
+        standard = np.asarray((y - self.mean_) / self.deviation_, getattr(X, "dtype", None))
+        self._train(X, standard, sample_weight)
         return self
 
     def predict(self, X: Table) -> Array:
