@@ -43,6 +43,7 @@ def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model
         return {"forest": kit.forest()}
     members = {
         "forest": kit.forest(),
+        "lightgbm_quick": kit.quick_lightgbm(),
         "lightgbm": kit.lightgbm(0.05, 12 if small else 31, ratios(), means()),
         "kernel": kit.kernel(ratios(), means(), scaled(0)),
         "network": kit.network(ratios(), means(), scaled(6), emphasised(0.25)),
@@ -59,6 +60,7 @@ def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model
     }
     wide, huge = kit.columns > 2000, kit.dense and kit.cells > 5e7
     unsuited = {
+        "lightgbm_quick": kit.cells * kit.outputs < 1.5e6,
         "kernel": not (small and kit.dense and kit.columns <= 300),
         "network": wide or huge,
         "xgboost": wide,

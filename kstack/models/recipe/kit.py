@@ -1,6 +1,7 @@
 """The kinds of member that the recipe is made of, with settings that suit a problem."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -87,6 +88,14 @@ class Kit:
             **({"objective": "l1"} if self.absolute else {}) | params,
         )
         return self._model(steps, booster, early_stopping=_PATIENCE)
+
+    def quick_lightgbm(self) -> Model:
+        """Few, long steps, so that a booster finishes where the others have no time to."""
+        rounds = int(np.clip(6e8 / (self.cells * self.outputs), 20, 200))
+        member = self.lightgbm(0.1, 31, max_bin=63)
+        rate = round(min(20 / rounds, 0.5 if self.outputs == 1 else 0.25), 3)
+        member.estimator[-1].set_params(n_estimators=rounds, learning_rate=rate)
+        return replace(member, seeds=1)
 
     def xgboost(self, rate: float, depth: int, *steps: Any) -> Model:
         booster = self._class("xgboost", "XGB")(
