@@ -60,7 +60,7 @@ def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model
     }
     wide, huge = kit.columns > 2000, kit.dense and kit.cells > 5e7
     unsuited = {
-        "lightgbm_quick": kit.cells * kit.outputs < 1.5e6,
+        "lightgbm_quick": kit.cells * kit.outputs < 3e6,
         "kernel": not (small and kit.dense and kit.columns <= 300),
         "network": wide or huge,
         "xgboost": wide,

@@ -1,4 +1,4 @@
-"""The half of `Stack` that reads what a run has left: tables, pictures and new predictions."""
+"""The half of `Stack` that reads what a run has left, as tables, pictures, new rows and files."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -9,11 +9,15 @@ import numpy as np
 import pandas as pd
 
 from kstack.combiners.base import Combiner
-from kstack.engine.apply import apply, fill_tests
+from kstack.engine.apply import apply, fill_tests, require_models
 from kstack.engine.layout import Level
 from kstack.engine.run import Plan
 from kstack.engine.session import Resources
-from kstack.messages import KstackError, some
+from kstack.exchange.export import export
+from kstack.exchange.sample import Sample
+from kstack.exchange.saved import Saved, save
+from kstack.exchange.submission import refuse_overwriting, write_submission
+from kstack.messages import KstackError, count, some
 from kstack.models.model import Model
 from kstack.problem.folds import Folds
 from kstack.problem.predictions import Predictions, best_of
@@ -34,6 +38,10 @@ class Results:
     _plan: Plan
     _results: dict[str, Predictions]
     _resources: Resources
+    _author: str | None
+    _sample: Sample | None
+    #: The files that it was read from, which no submission may replace.
+    _files: list[Path]
 
     def __repr__(self) -> str:
         levels = (f"\n  level {n}: {some(level.members, 10)}" for n, level in self._plan.layout)
@@ -153,6 +161,54 @@ class Results:
         test = np.array(self._applied(X, model).test)
         return np.column_stack([1 - test, test]) if test.ndim == 1 else test
 
+    def save(self, path: FilePath) -> None:
+        """Write the stack with its fitted models, for `kstack.load`. The file holds pickles."""
+        require_models(self._plan.layout, self._results, [self.final.name])
+        verbose = self._resources.progress.verbose
+        save(Saved(self._plan, self._results, self._sample, self._author, verbose), path)
+
+    def export(self, folder: FilePath, *, models: Collection[str] | None = None) -> list[Path]:
+        """Write a prediction file for each of ``models``, and return the paths.
+
+        By default they are the stack's own level 1: what it fits, and arrays that were added.
+        """
+        layout = self._plan.layout
+        if models is None:
+            files = {name for name, member in layout[1].imports.items() if member.from_file}
+            models = [name for name in layout[1].members if name not in files]
+        if not models:
+            raise KstackError("There is nothing of the stack's own to export. Name some models=.")
+        paths = export(
+            self._with_tests(as_names(models)), layout, self._author, folder, self._resources.cores
+        )
+        self._say(f"Exported {count(len(paths), 'file')} to {folder}.")
+        return paths
+
+    def write_submission(
+        self,
+        path: FilePath = "submission.csv",
+        *,
+        sample: Any = None,
+        model: str | None = None,
+        decision: Any = None,
+    ) -> pd.DataFrame:
+        """Write the test predictions of `final`, or of ``model``, and return what was written.
+
+        ``sample`` is a path or a frame whose header, ids and order to follow. A stack made by
+        `from_folder` knows its own. ``decision`` is a threshold, class multipliers or cut points
+        to use in place of the member's fitted ones.
+        """
+        name = self.final.name if model is None else model
+        member = self._with_tests([name])[name]
+        form = self._sample if sample is None else Sample.of(sample)
+        refuse_overwriting(path, [*self._files, form and form.path])
+        frame = write_submission(member, path, form, decision)
+        self._say(f"Wrote {path}: {count(len(frame), 'row')} from {member.name!r}.")
+        return frame
+
+    def _say(self, text: str) -> None:
+        self._resources.progress.say(text)
+
     def _with_tests(self, names: Collection[str]) -> dict[str, Predictions]:
         """Some members. After `load`, those that `final` does without predict the test rows now."""
         self._results |= fill_tests(
@@ -168,3 +224,8 @@ class Results:
         if not names:
             raise KstackError("The stack has no members. Call add_level(), and then run().")
         return {name: self[name] for name in names}
+
+
+def as_names(names: Collection[str]) -> tuple[str, ...]:
+    """One name or several, each once."""
+    return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))

@@ -1,4 +1,4 @@
-"""`Stack`: the levels, and the verbs that act on them."""
+"""`Stack`: the verbs that build and run it. Those that read it are in `results`."""
 
 import os
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -7,29 +7,25 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-import pandas as pd
-
-from kstack.engine.apply import in_use, require_models, warn_of_limits
+from kstack.engine.apply import in_use, warn_of_limits
 from kstack.engine.deadline import deadline_after
 from kstack.engine.devices import count_cores
 from kstack.engine.layout import Layout, Level, as_member, as_members
 from kstack.engine.progress import Progress
 from kstack.engine.run import Plan
 from kstack.engine.session import Resources, cache_folders
-from kstack.exchange.export import export
 from kstack.exchange.folder import Download, read_folder
 from kstack.exchange.importing import Request, import_members
 from kstack.exchange.native import folds_from, names_a_file
-from kstack.exchange.sample import Sample
-from kstack.exchange.saved import Saved, read, save
-from kstack.exchange.submission import make_form, refuse_overwriting, write_submission
-from kstack.messages import KstackError, count, some
+from kstack.exchange.saved import read
+from kstack.exchange.submission import make_form
+from kstack.messages import count, some
 from kstack.problem.imported import Missing, flag_in_sample
 from kstack.problem.intake import check_seed, make_problem
 from kstack.problem.job import Fit
 from kstack.problem.metrics import Metric
 from kstack.problem.types import FilePath, Task
-from kstack.results import Results
+from kstack.results import Results, as_names
 
 if TYPE_CHECKING:
     from kstack.tuning.storage import Study
@@ -110,7 +106,7 @@ class Stack(Results):
         self._resources = Resources(cache_folders(cache), count_cores(n_jobs), Progress(verbose))
         self._author = author
         self._kept: dict[str, Fit] = {}
-        self._sample: Sample | None = None
+        self._sample = None
         self._files = _paths(train, test)
         self._results = {}
         self._say(f"{problem}; {count(len(self._plan.cv), 'fold')}.")
@@ -159,7 +155,7 @@ class Stack(Results):
         """
         layout, members = self._plan.whole, as_members(models)
         number = layout.place_for(members) if level is None else level
-        names = None if inputs is None else _names(inputs)
+        names = None if inputs is None else as_names(inputs)
         if cv is not None:
             cv = (
                 int(cv)
@@ -268,7 +264,7 @@ class Stack(Results):
         plan = replace(
             self._plan.with_mode(mode, holdout), rows_later=keep_models or bool(self._kept)
         )
-        refresh = _names(refresh)
+        refresh = as_names(refresh)
         for name in refresh:
             plan.layout.number_of(name)
         jobs = plan.rehearse()
@@ -319,54 +315,6 @@ class Stack(Results):
         self._change(layout, number if changed else len(layout), changed)
         return study
 
-    def save(self, path: FilePath) -> None:
-        """Write the stack with its fitted models, for `kstack.load`. The file holds pickles."""
-        require_models(self._plan.layout, self._results, [self.final.name])
-        verbose = self._resources.progress.verbose
-        save(Saved(self._plan, self._results, self._sample, self._author, verbose), path)
-
-    def export(self, folder: FilePath, *, models: Collection[str] | None = None) -> list[Path]:
-        """Write a prediction file for each of ``models``, and return the paths.
-
-        By default they are the stack's own level 1: what it fits, and arrays that were added.
-        """
-        layout = self._plan.layout
-        if models is None:
-            files = {name for name, member in layout[1].imports.items() if member.from_file}
-            models = [name for name in layout[1].members if name not in files]
-        if not models:
-            raise KstackError("There is nothing of the stack's own to export. Name some models=.")
-        paths = export(
-            self._with_tests(_names(models)), layout, self._author, folder, self._resources.cores
-        )
-        self._say(f"Exported {count(len(paths), 'file')} to {folder}.")
-        return paths
-
-    def write_submission(
-        self,
-        path: FilePath = "submission.csv",
-        *,
-        sample: Any = None,
-        model: str | None = None,
-        decision: Any = None,
-    ) -> pd.DataFrame:
-        """Write the test predictions of `final`, or of ``model``, and return what was written.
-
-        ``sample`` is a path or a frame whose header, ids and order to follow. A stack made by
-        `from_folder` knows its own. ``decision`` is a threshold, class multipliers or cut points
-        to use in place of the member's fitted ones.
-        """
-        name = self.final.name if model is None else model
-        member = self._with_tests([name])[name]
-        form = self._sample if sample is None else Sample.of(sample)
-        refuse_overwriting(path, [*self._files, form and form.path])
-        frame = write_submission(member, path, form, decision)
-        self._say(f"Wrote {path}: {count(len(frame), 'row')} from {member.name!r}.")
-        return frame
-
-    def _say(self, text: str) -> None:
-        self._resources.progress.say(text)
-
     def _change(self, layout: Layout, level: int, names: Collection[str]) -> None:
         """Take a new layout, and forget the results that the change at ``level`` outdates."""
         ran = self._plan.layout.numbers
@@ -395,7 +343,3 @@ def load(path: FilePath, test: Any = None) -> Stack:
 
 def _paths(*sources: Any) -> list[Path]:
     return [Path(one).absolute() for one in sources if isinstance(one, str | os.PathLike)]
-
-
-def _names(names: Collection[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))

@@ -141,7 +141,7 @@ def test_members_are_library_code_and_a_limit_changes_only_their_seeds():
 
 
 def test_a_large_table_gets_a_quick_booster_right_after_the_forest():
-    X = np.random.RandomState(0).randn(4000, 400).astype(np.float32)
+    X = np.random.RandomState(0).randn(30_000, 100).astype(np.float32)
     stack = quiet_stack(X, target=X[:, 0] * X[:, 1] + X[:, 2] > 0, cv=2)
     members = presets.base_level(stack, time_limit=30)
     assert list(members)[:3] == ["forest", "lightgbm_quick", "lightgbm"]

@@ -88,12 +88,8 @@ class _Schedule:
 
     def waiting(self) -> list[Unit]:
         """The units to run now, the most urgent first. None are left when the level is done."""
-        size, work, earlier = (
-            self.pool.size,
-            0.0,
-            [one for one in self.active if self._goes_on(one)],
-        )
-        self.active = []
+        earlier = [one for one in self.active if self._goes_on(one)]
+        size, work, self.active = self.pool.size, 0.0, []
         # A round is let in only when a core would otherwise be idle, so as much as can be is known.
         while earlier or (self.queue and len(self._units()) < size):
             one = earlier.pop(0) if earlier else self._next()

@@ -165,7 +165,7 @@ class Race:
 
     def _settle(self, number: int) -> FrozenTrial | None:
         """The oldest trial in the field, if its verdict is in."""
-        entry = self._field[0]
+        entry, before = self._field[0], self._best
         runner, attrs, scores = entry.runner, dict(entry.proposal.user_attrs), {}
         laps, out = (0, False) if isinstance(runner, str) else self._progress(runner)
         state = TrialState.PRUNED if out else TrialState.COMPLETE
@@ -180,11 +180,9 @@ class Race:
             if isnan(scores[laps - 1]):
                 state, attrs["error"], scores = TrialState.FAIL, "Its score is undefined.", {}
             elif not out and (not self._best or self._whole(runner).beats(self._whole(self._best))):
-                self._best, runner = runner, self._best or ""
+                self._best = runner
         del self._field[0]
-        if not isinstance(runner, str):
-            others = [self._best, *(one.runner for one in self._field)]
-            self.ledger.forget(runner.plan, [o.plan for o in others if isinstance(o, Runner)])
+        self._forget([runner, before])
         trial = create_trial(
             state=state,
             value=scores.get(laps - 1),
@@ -196,6 +194,13 @@ class Race:
         trial.number, trial.datetime_start = number, entry.began
         return trial
 
+    def _forget(self, runners: Sequence[Runner | str | None]) -> None:
+        """Free the fits of those that are neither the best nor still in the field."""
+        racing = [self._best, *(entry.runner for entry in self._field)]
+        for runner in runners:
+            if isinstance(runner, Runner):
+                self.ledger.forget(runner.plan, [r.plan for r in racing if isinstance(r, Runner)])
+
     def _whole(self, runner: Runner) -> Standing:
         return self._standing(runner, range(self.n_laps))
 
@@ -204,8 +209,5 @@ class Race:
         own = self._standing(runner, runner.first(laps)).score
         if self._best is None or laps == self.n_laps:
             return own
-        return (
-            self._whole(self._best).score
-            + own
-            - self._standing(self._best, runner.first(laps)).score
-        )
+        gap = own - self._standing(self._best, runner.first(laps)).score
+        return self._whole(self._best).score + gap

@@ -91,11 +91,11 @@ class Kit:
 
     def quick_lightgbm(self) -> Model:
         """Few, long steps, so that a booster finishes where the others have no time to."""
-        rounds = int(np.clip(6e8 / (self.cells * self.outputs), 20, 200))
+        rounds = int(np.clip(3e8 / (self.cells * self.outputs), 15, 100))
         member = self.lightgbm(0.1, 31, max_bin=63)
-        rate = round(min(20 / rounds, 0.5 if self.outputs == 1 else 0.25), 3)
+        rate = round(min(15 / rounds, 0.5 if self.outputs == 1 else 0.25), 3)
         member.estimator[-1].set_params(n_estimators=rounds, learning_rate=rate)
-        return replace(member, seeds=1)
+        return replace(member, seeds=1, early_stopping=None)
 
     def xgboost(self, rate: float, depth: int, *steps: Any) -> Model:
         booster = self._class("xgboost", "XGB")(
