@@ -12,17 +12,24 @@ import sys
 from pathlib import Path
 
 OWN = [
-    *("stacking.py", "teams.py", "tuning.py race", "tuning.py options", "estimators.py"),
+    *(
+        "stacking.py",
+        "teams.py",
+        "tuning.py race",
+        "tuning.py options --seeds 2",
+        "tuning.py second --seeds 2",
+        "estimators.py",
+    ),
     *("recipe.py", "size.py", "kills.py", "features.py"),
-    "combiners.py linear --tasks binary",
-    "combiners.py linear --tasks multiclass --rows 50000 --members 40",
-    "combiners.py memory --rows 750000 --members 350",
 ]
 WITH_PEERS = [
     "recipe.py --autogluon",
     "combiners.py weights",
     "combiners.py real",
     "combiners.py stack",
+    "combiners.py linear --tasks binary",
+    "combiners.py linear --tasks multiclass --rows 50000 --members 40",
+    "combiners.py memory --rows 750000 --members 350",
 ]
 
 if __name__ == "__main__":

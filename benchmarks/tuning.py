@@ -1,11 +1,12 @@
 """`Stack.tune` against a hand-written Optuna objective, and what its options add.
 
 python benchmarks/tuning.py race [TABLE...]
-python benchmarks/tuning.py options [TABLE...]
+python benchmarks/tuning.py options|second [TABLE...]
 """
 
 import argparse
 import time
+from functools import partial
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -71,8 +72,11 @@ def race(table, seed):
     }
 
 
-def options(table, seed):
-    """The held-out error of a blend of a booster, a forest and a linear model, over untuned."""
+def options(table, seed, second=False):
+    """The held-out error of a blend of a booster, a forest and a linear model, over untuned.
+
+    As ``second``, the booster stands beside another that has been tuned already.
+    """
     train, test, y = split(table)
     regression = table.metric == "rmse"
     last = Ridge() if regression else LogisticRegression()
@@ -83,14 +87,19 @@ def options(table, seed):
         ),
         "linear": make_pipeline(Numeric(), StandardScaler(), last),
     }
+    if second:
+        members["first"] = booster(table, seed + 100)
     ways = {"solo": {}, "solo, keep=5": {"keep": 5}, "stack": {"goal": "stack"}}
     ways["stack, keep=5"] = {"goal": "stack", "keep": 5}
+    ways = {name: way for name, way in ways.items() if not (second and "keep" in way)}
     with TemporaryDirectory() as cache:
         given = {"metric": table.metric, "seed": seed, "cache": cache, "verbose": False}
         stack = Stack(train, test, target=table.target, **given)
 
         def held_out(way):
             stack.add_level(members).add_level([BestWeights()])
+            if second:
+                stack.tune("first", n_trials=TRIALS)
             if way is not None:
                 stack.tune("m", n_trials=TRIALS, **way)
             return error(table.metric, y, stack.run().final.test)
@@ -101,14 +110,16 @@ def options(table, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["race", "options"])
+    parser.add_argument("what", choices=["race", "options", "second"])
     parser.add_argument(
         "names", nargs="*", default=["concrete", "spaceship", "california", "adult"]
     )
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    measure = {"race": race, "options": options}[arguments.what]
+    measure = {"race": race, "options": options, "second": partial(options, second=True)}[
+        arguments.what
+    ]
     for name in arguments.names:
         runs = [measure(tables()[name], seed) for seed in range(arguments.seeds)]
         means = (f"{key} {np.mean([run[key] for run in runs]):.4f}" for key in runs[0])

@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
 from sklearn.utils import Bunch, _safe_indexing, indexable
 
-from kstack.engine.devices import count_threads, count_workers
+from kstack.engine.devices import count_threads, count_workers, thread_pools
 from kstack.engine.keys import Digests, Places
 from kstack.engine.ledger import Ledger
 from kstack.engine.level import fit_all
@@ -26,6 +26,9 @@ from kstack.models.plain import Call, PlainJob, out_of_fold
 from kstack.problem.folds import Folds
 from kstack.problem.job import Fit
 from kstack.problem.target import Target
+
+#: A final estimator with fewer numbers than this to learn from gains nothing from BLAS threads.
+_SMALL = 100_000
 
 
 class _OnEngine(_BaseStacking):  # type: ignore[misc]
@@ -72,7 +75,10 @@ class _OnEngine(_BaseStacking):  # type: ignore[misc]
             X, y = (_safe_indexing(one, rows) for one in indexable(X, y))
             fit_params = {} if weights is None else {"sample_weight": np.asarray(weights)[rows]}
         features = self._concatenate_predictions(X, answers)
-        _fit_single_estimator(self.final_estimator_, features, y, fit_params)
+        # Once woken, BLAS threads spin for a while, and would slow the next fit of a search.
+        few = features.shape[0] * features.shape[1] < _SMALL
+        with thread_pools().limit(limits=1 if few else None, user_api="blas"):
+            _fit_single_estimator(self.final_estimator_, features, y, fit_params)
         return self
 
     def _folds(self, X: Any, y: Any) -> Folds:

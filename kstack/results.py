@@ -178,9 +178,7 @@ class Results:
             models = [name for name in layout[1].members if name not in files]
         if not models:
             raise KstackError("There is nothing of the stack's own to export. Name some models=.")
-        paths = export(
-            self._with_tests(as_names(models)), layout, self._author, folder, self._resources.cores
-        )
+        paths = export(self._with_tests(as_names(models)), layout, self._author, folder)
         self._say(f"Exported {count(len(paths), 'file')} to {folder}.")
         return paths
 

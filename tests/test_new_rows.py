@@ -80,7 +80,7 @@ def test_many_rows_are_predicted_side_by_side_with_the_same_numbers():
     stack = quiet_stack(X, X_test, target=y, n_jobs=2).add_level([booster(b) for b in BOOSTERS])
     stack.add_level([Linear()]).run(keep_models=True)
     assert_allclose(
-        stack.predict_proba(pd.concat([X_test] * 40))[:, 1], np.tile(stack.final.test, 40)
+        stack.predict_proba(pd.concat([X_test] * 400))[:, 1], np.tile(stack.final.test, 400)
     )
 
 

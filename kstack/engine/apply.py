@@ -22,7 +22,7 @@ from kstack.problem.problem import Problem, side_by_side
 from kstack.problem.tables import align, as_table, take, text_columns
 
 #: Threads would take longer to start than this many rows take to predict.
-_FEW_ROWS = 1000
+_FEW_ROWS = 10_000
 
 
 def apply(

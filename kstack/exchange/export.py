@@ -4,7 +4,6 @@ import getpass
 import json
 import re
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -24,14 +23,10 @@ from kstack.problem.types import FilePath
 
 
 def export(
-    results: Mapping[str, Predictions],
-    layout: Layout,
-    author: str | None,
-    folder: FilePath,
-    cores: int,
+    results: Mapping[str, Predictions], layout: Layout, author: str | None, folder: FilePath
 ) -> list[Path]:
     """Write one file for each of ``results``, and return the paths."""
-    joins, files = Joins(next(iter(results.values())).problem), {}
+    joins, paths = Joins(next(iter(results.values())).problem), []
     for name, predictions in results.items():
         level = layout.number_of(name)
         file = _contents(predictions, layout[level].members[name], level, author or _user(), joins)
@@ -40,10 +35,9 @@ def export(
         for array in (file.oof, file.test, *file.rows.roles):
             digest.update(array.tobytes())
         parts = _plain(file.header["author"]), _plain(file.header["name"]), digest.hexdigest()[:8]
-        files[Path(folder, f"{'-'.join(parts)}.parquet").expanduser()] = file
-    with ThreadPoolExecutor(cores) as writers:
-        list(writers.map(write_file, files.values(), files))
-    return list(files)
+        paths.append(Path(folder, f"{'-'.join(parts)}.parquet").expanduser())
+        write_file(file, paths[-1])
+    return paths
 
 
 def _contents(
