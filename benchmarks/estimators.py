@@ -34,6 +34,7 @@ TABLES = {
 
 def compare(title, ours, theirs, turns):
     def seconds(work):
+        time.sleep(0.3)  # Idle BLAS threads spin for a while, and would slow the next turn.
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
