@@ -260,7 +260,9 @@ class _Reader:
 
     def _read_class(self, cls: Any) -> None:
         self.read(cls.__bases__)
-        self._read_namespace(vars(cls), None)
+        # scikit-learn adds these by itself, and other ones to a class that was sent to a worker.
+        own = {k: v for k, v in vars(cls).items() if type(v).__name__ != "RequestMethod"}
+        self._read_namespace(own, None)
 
     def _read_namespace(self, namespace: Any, attributes: Collection[str] | None) -> None:
         for name, value in sorted(namespace.items()):
