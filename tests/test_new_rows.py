@@ -131,7 +131,8 @@ def test_a_test_table_without_ids_keeps_the_saved_sample():
     pd.DataFrame({"ImageId": range(1, 31), "Label": 0}).to_csv("sample.csv", index=False)
     stack = Stack.from_folder(".", cache=None).add_level([LogisticRegression()])
     stack.run(keep_models=True).save("saved")
-    assert kstack.load("saved", test=X_test).write_submission().equals(stack.write_submission())
+    written = kstack.load("saved", test=X_test).write_submission()
+    pd.testing.assert_frame_equal(written, stack.write_submission())
     with pytest.raises(KstackError, match="no ids to match them by"):
         kstack.load("saved", test=X_test[:9]).write_submission()
 
