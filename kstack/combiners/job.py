@@ -1,7 +1,7 @@
 """A combiner as a member of a level."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,9 @@ class CombinerJob(Job):
 
     def data(self) -> Sequence[Any]:
         return *self.oof, *self.test
+
+    def kinds(self, train: Rows, valid: Rows) -> Iterable[str]:
+        return ["combiners"]
 
     def expected_kind(self) -> Kind:
         return self.recipe.output()[0]

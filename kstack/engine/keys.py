@@ -12,8 +12,8 @@ import sklearn
 from kstack.engine.fingerprint import Fingerprint, fingerprint
 from kstack.problem.job import Job
 
-#: Raise this whenever a change in kstack changes a prediction.
-NUMERICS = 2
+#: A fixed part of every key in cache format 1. `numerics.VERSIONS` has the parts that change.
+_FORMAT_1 = {"kstack's numerics": "2"}
 #: scikit-learn's global settings that change what a pipeline computes.
 _CONFIG = ("transform_output", "enable_metadata_routing", "sparse_interface")
 
@@ -64,7 +64,7 @@ class Identity:
                 "parameters": digest(recipe.parameters, job.log, [config.get(k) for k in _CONFIG]),
                 "code": recipe.code,
                 "data": digest(data, target.task),
-                "libraries": {**recipe.libraries, "kstack's numerics": str(NUMERICS)},
+                "libraries": {**recipe.libraries, **_FORMAT_1},
             },
         )
 
@@ -79,6 +79,9 @@ def reasons(before: Mapping[str, Any], now: Mapping[str, Any], upper: bool) -> S
         "seeds": "its seeds",
     }
     found = [text for aspect, text in words.items() if before.get(aspect) != now[aspect]]
+    old = before.get("numerics", {})
+    if not found and old != now["numerics"]:
+        found.append("the way that kstack fits it")
     old = before.get("libraries")
     if isinstance(old, dict):
         found += [

@@ -1,7 +1,9 @@
 """One member in one run: its units, and the keys that they are cached under."""
 
 import secrets
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from kstack.engine.assemble import Harvest
@@ -12,6 +14,7 @@ from kstack.engine.session import Session
 from kstack.engine.unit import Unit
 from kstack.problem.folds import Folds
 from kstack.problem.job import Fit, Job
+from kstack.problem.numerics import raised_versions
 
 
 class MemberPlan:
@@ -31,6 +34,10 @@ class MemberPlan:
             self._aspects = [{"unique": secrets.token_hex()} for _ in jobs]
             self._parcel = Parcel(jobs[0].recipe, None)
         self._splits = [[session.digests(rows) for rows in split] for split in folds.splits]
+        #: By target, then split.
+        self._numerics = [
+            [raised_versions(job.kinds(*split)) for split in folds.splits] for job in jobs
+        ]
         self._seeds = [self._seeds_of(repeat) for repeat in range(jobs[0].n_seeds)]
         #: By seed, then target, then split.
         self._units = [
@@ -92,6 +99,7 @@ class MemberPlan:
             "data": digest([aspects["data"] for aspects in self._aspects if "data" in aspects]),
             "folds": digest(self._splits),
             "seeds": self._seeds,
+            "numerics": dict(ChainMap(*chain.from_iterable(self._numerics))),
             "keys": [unit.key for unit in self.units],
         }
 
@@ -107,5 +115,7 @@ class MemberPlan:
         keep = self._keep and not job.refit
         for fold, (train, valid) in enumerate(self._folds.splits):
             key = digest(self._aspects[target], self._seeds[repeat], self._splits[fold])
+            if numerics := self._numerics[target][fold]:
+                key = digest(key, numerics)
             place = (fold, train, valid, self._seed, repeat, keep)
             yield Unit(key, self.name, job, self._parcel, *place)

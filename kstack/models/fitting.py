@@ -1,6 +1,6 @@
 """One fit of a `Model`: which rows it learns from, and at which round each row is predicted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from kstack.models import settings
-from kstack.models.anatomy import fresh, last_step
+from kstack.models.anatomy import fresh, last_step, package_of, parts
 from kstack.models.boosters import booster_for
 from kstack.models.learner import BoosterLearner, Learner, takes_raw_table
 from kstack.models.outputs import Lesson
@@ -47,6 +47,19 @@ class EstimatorJob(Job):
         raw = isinstance(self.X, pd.DataFrame) and takes_raw_table(self.recipe.estimator)
         dtypes = [str(dtype) for dtype in self.X.dtypes] if raw else None
         return self.X, self.X_test, self.extra, self.groups, forward, self.times, dtypes
+
+    def kinds(self, train: Rows, valid: Rows) -> Iterable[str]:
+        return self._kinds
+
+    @cached_property
+    def _kinds(self) -> set[str]:
+        kinds = {"estimators"}
+        for part in parts(self.recipe.estimator):
+            if booster := booster_for(part):
+                kinds.add(booster.library)
+            elif package_of(part) == "kstack":
+                kinds.add("the recipe's steps")
+        return kinds
 
     def expected_kind(self) -> Kind:
         return Lesson.of(last_step(self.recipe.estimator), self.target).expected_kind()

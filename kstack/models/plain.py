@@ -1,6 +1,6 @@
 """An estimator fitted as scikit-learn's stacking fits it: nothing prepared, seeded or reread."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,6 +38,9 @@ class PlainJob(Job):
 
     def data(self) -> Sequence[Any]:
         return self.X, [str(dtype) for dtype in np.atleast_1d(getattr(self.X, "dtypes", ()))]
+
+    def kinds(self, train: Rows, valid: Rows) -> Iterable[str]:
+        return ["scikit-learn's stacking"]
 
     def expected_kind(self) -> Kind:
         return "value"

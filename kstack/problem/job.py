@@ -1,7 +1,7 @@
 """What the engine needs to know of a member, whether it is an estimator or a combiner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -47,6 +47,10 @@ class Job(ABC):
     @abstractmethod
     def data(self) -> Sequence[Any]:
         """Every table and array that a fit reads, apart from the target and the weights."""
+
+    @abstractmethod
+    def kinds(self, train: Rows, valid: Rows) -> Iterable[str]:
+        """The entries of `numerics.VERSIONS` that the fit on one split depends on."""
 
     @abstractmethod
     def expected_kind(self) -> Kind:

@@ -18,7 +18,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from kstack import Average, KstackError, Model
-from kstack.engine import keys
 from kstack.engine.cache import Cache
 from tests.helpers import (
     BOOSTERS,
@@ -114,8 +113,6 @@ def test_a_library_upgrade_refits_only_its_members(monkeypatch, capsys):
     monkeypatch.setattr("lightgbm.__version__", "99.0")
     assert sources(run(members)) == {"m": "fitted", "other": "cached"}
     assert "the library version of lightgbm" in capsys.readouterr().out
-    monkeypatch.setattr(keys, "NUMERICS", keys.NUMERICS + 1)
-    assert sources(run(members))["other"] == "fitted"
 
 
 def test_settings_outside_get_params_count():

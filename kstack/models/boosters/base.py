@@ -23,6 +23,7 @@ class Training:
 class Booster(ABC):
     """The ways in which one library differs. Each tuple of names lists synonyms."""
 
+    library: ClassVar[str]
     seed_names: ClassVar[tuple[str, ...]]
     round_names: ClassVar[tuple[str, ...]]
     patience_names: ClassVar[tuple[str, ...]]

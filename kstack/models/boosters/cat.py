@@ -53,6 +53,7 @@ def _named(option: str, given: Any, columns: Sequence[Hashable]) -> list[Hashabl
 
 
 class CatBoost(Booster):
+    library = "catboost"
     seed_names = ("random_state", "random_seed")
     round_names = ("n_estimators", "num_boost_round", "num_trees", "iterations")
     patience_names = ("early_stopping_rounds", "od_wait")

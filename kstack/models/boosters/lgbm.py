@@ -30,6 +30,7 @@ def _stop(stopper: Stopper, own_function: bool, env: Any) -> None:
 
 
 class LightGBM(Booster):
+    library = "lightgbm"
     # An alias beats the named parameter, so the aliases come first.
     seed_names = ("seed", "random_seed", "random_state")
     round_names = (

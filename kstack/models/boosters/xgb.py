@@ -31,6 +31,7 @@ def _own_stop(estimator: Any) -> EarlyStopping | None:
 
 
 class XGBoost(Booster):
+    library = "xgboost"
     seed_names = ("seed", "random_state")
     round_names = ("n_estimators",)
     patience_names = ("early_stopping_rounds",)
