@@ -18,6 +18,9 @@ _metric_option = click.option(
     "--metric", help="The competition's metric, such as auc, accuracy, rmsle or map@3."
 )
 _id_option = click.option("--id", help="The id column, if the sample does not tell.")
+_pos_label_option = click.option(
+    "--pos-label", metavar="LABEL", help="The class whose probability is submitted, of two."
+)
 _out_option = click.option(
     "--out",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -54,7 +57,18 @@ def main() -> None:
 @_metric_option
 @click.option("--target", multiple=True, help="The target column, if the sample does not tell.")
 @_id_option
+@_pos_label_option
 @click.option("--groups", help="A column whose values no fold may split.")
+@click.option(
+    "--time", "time_column", metavar="COLUMN", help="A column by which folds run forward."
+)
+@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of 1,234.")
+@click.option(
+    "--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="The order in 01/02/24."
+)
+@click.option(
+    "--keep-raw", metavar="COLUMN", multiple=True, help="A text column to take as it is written."
+)
 @click.option(
     "--mode", type=click.Choice(["stacking", "blending"]), default="stacking", show_default=True
 )
@@ -63,9 +77,8 @@ def main() -> None:
 )
 @click.option(
     "--folds",
-    default="5",
-    show_default=True,
-    help="A number of folds, a fold column, or a prediction file whose folds to adopt.",
+    help="A number of folds, a fold column, or a prediction file whose folds to adopt.  "
+    "[default: five that imitate the test table]",
 )
 @click.option("--seed", default=42, show_default=True, help="Seeds the folds and the models.")
 @click.option(
@@ -93,7 +106,8 @@ def run(
     target: tuple[str, ...],
     mode: Any,
     holdout: float | None,
-    folds: str,
+    folds: str | None,
+    time_column: str | None,
     team: Path | None,
     out: Path,
     time_limit: float | None,
@@ -113,9 +127,9 @@ def run(
         check_report_path(report)
     for path in filter(None, (out, report, team and team / "file")):
         check_writable(path)
-    cv = int(folds) if folds.isdecimal() else folds
+    options |= {"cv": int(folds) if folds and folds.isdecimal() else folds, "time": time_column}
     with connected(dask) if dask else nullcontext():
-        stack = Stack.from_folder(folder, target=list(target) or None, cv=cv, **options)
+        stack = Stack.from_folder(folder, target=list(target) or None, **options)
         limit = None if time_limit is None else autopilot.Limit(time_limit, began, bool(report))
         own = autopilot.run_recipe(stack, mode, holdout, team, limit)
     _submit(stack, out)
@@ -133,6 +147,7 @@ def run(
 @click.option("--target", required=True, multiple=True, help="The target column.")
 @_id_option
 @_metric_option
+@_pos_label_option
 @click.option("--sample", type=_PATH, help="The sample submission.")
 @click.option(
     "--missing",
@@ -153,6 +168,7 @@ def blend(
     target: tuple[str, ...],
     id: str | None,
     metric: str | None,
+    pos_label: str | None,
     sample: Path | None,
     missing: Any,
     check: bool,
@@ -164,7 +180,7 @@ def blend(
     from kstack.problem.files import check_writable
 
     check_writable(out)
-    stack = Stack.from_download(read_labels(files, train, target, id, sample, metric))
+    stack = Stack.from_download(read_labels(files, train, target, id, sample, metric, pos_label))
     imported = list(stack.add_predictions(files, missing=missing, check=check))
     if not imported:
         raise KstackError("There are no predictions to blend.")

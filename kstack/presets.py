@@ -12,10 +12,12 @@ from kstack.combiners.shrunk import Shrunk
 from kstack.combiners.weights import BestWeights
 from kstack.messages import notice, some
 from kstack.models.model import Model
+from kstack.models.prepare import is_text
 from kstack.models.recipe.kit import Kit
 from kstack.models.recipe.tidy import is_id
+from kstack.problem.dates import holds_dates
 from kstack.problem.predictions import Predictions, best_of, common_rows
-from kstack.problem.types import Table
+from kstack.problem.problem import Problem
 from kstack.stack import Stack
 
 #: The members that `top_level` can hold, from the simplest.
@@ -26,6 +28,8 @@ _MOST_CLASSES_TO_STACK = 10
 _STANDARD_ERRORS, _BLOCKS = 1.5, 20
 #: A lead of this share of a loss is clear in any case.
 _LARGE_LEAD = 0.1
+#: A part of the id is a feature if its values have at least this many rows on average.
+_ROWS_PER_ID_PART = 5
 
 
 def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model]:
@@ -35,7 +39,7 @@ def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model
     with more time carries on from the cache.
     """
     problem = stack.problem
-    kit = Kit(problem, stack.folds, _useful_columns(problem.X), timed=time_limit is not None)
+    kit = Kit(problem, stack.folds, _useful_columns(problem), timed=time_limit is not None)
     ratios, means, scaled, emphasised = kit.ratios, kit.means, kit.scaled, kit.emphasised
     small = kit.small
     if any(np.ptp(t.y[train]) == 0 for t in problem.targets for train, _ in stack.folds.splits):
@@ -118,19 +122,44 @@ def _beats(best: Predictions, other: Predictions) -> bool:
     )
 
 
-def _useful_columns(X: Table) -> list[Hashable] | None:
-    """All but the ids and the constants, or None for all."""
-    if not isinstance(X, pd.DataFrame):
+def _useful_columns(problem: Problem) -> list[Hashable] | None:
+    """The features that a model can learn from, and the id's parts that repeat. None for all."""
+    X, unusable = problem.X, problem.shift.unusable
+    reasons = {name: f"it {reason}" for name, reason in unusable.items()}
+    names: list[Hashable] = list(range(X.shape[1]))
+    parts = _useful_id_parts(problem)
+    if isinstance(X, pd.DataFrame):
+        names = list(X.columns)
+        entity = problem.shift.entity
+        if entity in X and is_text(X[entity]):
+            reasons[entity] = "the test rows have only new values of it"
+        for name, column in X.items():
+            if is_id(column):
+                reasons[name] = "different in most rows, like an id"
+            elif _is_constant(column):
+                reasons[name] = "constant"
+    if len(reasons) == len(names) and not parts:
         return None
-    constants = [name for name, column in X.items() if _is_constant(column)]
-    ids = [name for name, column in X.items() if is_id(column)]
-    useless = {*constants, *ids}
-    if not 0 < len(useless) < X.shape[1]:
+    for reason in dict.fromkeys(reasons.values()):
+        notice(f"Leaving out {some([n for n in reasons if reasons[n] == reason], 10)}: {reason}.")
+    if not reasons and not parts:
         return None
-    for names, reason in ((ids, "different in most rows, like an id"), (constants, "constant")):
-        if names:
-            notice(f"Leaving out {some(names, 10)}: {reason}.")
-    return [name for name in X.columns if name not in useless]
+    return [name for name in names if name not in reasons] + parts
+
+
+def _useful_id_parts(problem: Problem) -> list[Hashable]:
+    """Dates, and parts that many rows share and that the test rows have too."""
+    if problem.id_parts is None or (problem.X_test is not None and problem.test_ids is None):
+        return []
+    train, test = problem.with_id_parts
+    useful = []
+    for name in problem.id_parts.names:
+        column = train[name]
+        shared = test is None or test[name].isin(column).mean() > 0.5
+        repeats = column.nunique() <= len(column) / _ROWS_PER_ID_PART
+        if not _is_constant(column) and (holds_dates(column) or (repeats and shared)):
+            useful.append(name)
+    return useful
 
 
 def _is_constant(column: pd.Series) -> bool:

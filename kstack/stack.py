@@ -14,16 +14,17 @@ from kstack.engine.layout import Layout, Level, as_member, as_members
 from kstack.engine.progress import Progress
 from kstack.engine.run import Plan
 from kstack.engine.session import Resources, cache_folders
-from kstack.exchange.folder import Download, read_folder
+from kstack.exchange.folder import Download, GuessedMetric, read_folder
 from kstack.exchange.importing import Request, import_members
-from kstack.exchange.native import folds_from, names_a_file
+from kstack.exchange.native import folds_from
 from kstack.exchange.saved import read
 from kstack.exchange.submission import make_form
-from kstack.messages import count, some
+from kstack.messages import count, notice, some
 from kstack.problem.imported import Missing, flag_in_sample
-from kstack.problem.intake import check_seed, make_problem
+from kstack.problem.intake import check_seed, make_problem, reading_options
 from kstack.problem.job import Fit
 from kstack.problem.metrics import Metric
+from kstack.problem.splitting import names_a_file
 from kstack.problem.types import FilePath, Task
 from kstack.results import Results, as_names
 
@@ -45,13 +46,26 @@ class Stack(Results):
         By default "auc", "logloss" or "rmse", by task. It decides what a submission holds.
     task : {"binary", "multiclass", "regression"}, optional
         By default it follows from the metric and the target.
-    cv : int, splitter, list of (train, valid) pairs, fold column or prediction file, default=5
+    pos_label : optional
+        The class whose probability is predicted, of two. By default the one that the target or
+        the sample's column is named after, and otherwise the last in sorted order.
+    cv : int, splitter, list of (train, valid) pairs, fold column or prediction file, optional
         A number means shuffled folds, stratified for classes, that keep ``groups`` whole.
-        In a fold column, -1 marks rows that are never validated.
+        In a fold column, -1 marks rows that are never validated. With no ``cv``, ``groups`` or
+        ``time``, five folds imitate the test table: they run forward if its dates come later,
+        keep entities whole if it has only new ones, and are otherwise shuffled.
     seed : int, default=42
         Shuffles the folds, and seeds each estimator that has no seed of its own.
     groups, sample_weight : column name or array, optional
         Like the target, the id and the fold column, a column named here is never a feature.
+    time : column name or array, optional
+        Dates or numbers by which the folds run forward, in any row order. It stays a feature.
+    decimal : {".", ","}, optional
+        The decimal mark of numbers such as 1,234, where the tables do not show it.
+    date_order : {"dmy", "mdy", "ymd"}, optional
+        The order in dates such as 01/02/24, where the tables do not show it.
+    keep_raw : list of column names, optional
+        Text columns to take as they are, and not to read as numbers or dates, nor to respell.
     author : str, optional
         Your name on exported files. By default, the login name.
     cache : path, list of paths or None, default=".kstack"
@@ -81,10 +95,15 @@ class Stack(Results):
         id: Any = None,
         metric: str | Metric | None = None,
         task: Task | None = None,
-        cv: Any = 5,
+        pos_label: Any = None,
+        cv: Any = None,
         seed: int = 42,
         groups: Any = None,
+        time: Any = None,
         sample_weight: Any = None,
+        decimal: Literal[".", ","] | None = None,
+        date_order: Literal["dmy", "mdy", "ymd"] | None = None,
+        keep_raw: Collection[Hashable] = (),
         author: str | None = None,
         cache: FilePath | Sequence[FilePath] | None = ".kstack",
         n_jobs: int | None = -1,
@@ -94,13 +113,16 @@ class Stack(Results):
         problem = make_problem(
             train,
             test,
+            reading_options(decimal, date_order, keep_raw),
             target=target,
             id=id,
             metric=metric,
             task=task,
+            pos_label=pos_label,
+            cv=cv,
             groups=groups,
+            time=time,
             sample_weight=sample_weight,
-            fold_column=cv if isinstance(cv, str) and not names_a_file(cv) else None,
         )
         self._plan = Plan(problem, Layout(), folds_from(cv, problem, seed), seed)
         self._resources = Resources(cache_folders(cache), count_cores(n_jobs), Progress(verbose))
@@ -109,7 +131,7 @@ class Stack(Results):
         self._sample = None
         self._files = _paths(train, test)
         self._results = {}
-        self._say(f"{problem}; {count(len(self._plan.cv), 'fold')}.")
+        self._introduce(metric)
 
     @classmethod
     def from_folder(cls, path: FilePath, **options: Any) -> Self:
@@ -156,14 +178,16 @@ class Stack(Results):
         layout, members = self._plan.whole, as_members(models)
         number = layout.place_for(members) if level is None else level
         names = None if inputs is None else as_names(inputs)
+        problem = self.problem
+        if isinstance(cv, str) and not names_a_file(cv):
+            problem = problem.with_fold_column(cv)
         if cv is not None:
-            cv = (
-                int(cv)
-                if isinstance(cv, Integral)
-                else folds_from(cv, self.problem, self._plan.seed)
-            )
+            cv = int(cv) if isinstance(cv, Integral) else folds_from(cv, problem, self._plan.seed)
         changed = layout.with_own(number, Level(members, names, passthrough, cv))
         changed.seen_by(number)
+        if problem is not self.problem:  # What was fitted has seen the fold column as a feature.
+            self._plan = replace(self._plan, problem=problem)
+            self._change(layout, 1, self.members)
         self._change(changed, number, members)
         verb = "Added" if number > len(layout) else "Replaced"
         undone = number <= len(layout) and layout[number].tuned
@@ -314,6 +338,17 @@ class Stack(Results):
         changed = [one for one in {**old, **new} if old.get(one) is not new.get(one)]
         self._change(layout, number if changed else len(layout), changed)
         return study
+
+    def _introduce(self, metric: str | Metric | None) -> None:
+        """Say what is predicted, and what was decided without being asked for."""
+        source = "the default" if metric is None else ""
+        if isinstance(metric, GuessedMetric):
+            source = "guessed from the sample"
+        folds = self._plan.cv
+        forward = ", forward in time" if folds.forward and len(folds) > 1 else ""
+        self._say(f"{self.problem.describe(source)}; {count(len(folds), 'fold')}{forward}.")
+        if reason := self.problem.shift.reason_for_folds:
+            (self._say if self._resources.progress.verbose else notice)(reason)
 
     def _change(self, layout: Layout, level: int, names: Collection[str]) -> None:
         """Take a new layout, and forget the results that the change at ``level`` outdates."""

@@ -1,8 +1,10 @@
 """Files as people save them give the clean files' result, or a message that names the cause."""
 
 import gzip
+from functools import partial
 from io import StringIO
 from pathlib import Path
+from unicodedata import normalize
 from zipfile import ZipFile
 
 import numpy as np
@@ -21,10 +23,10 @@ def clean_tables():
     both = pd.DataFrame(
         {
             "id": rng.permutation(160),
-            "price": (np.exp(signal) * 100).round(2),
+            "price": (np.exp(signal) * 1000 - 300).round(2),
             "age": pd.Series(rng.randint(1, 90, 160)).mask(rng.rand(160) < 0.1),
             "city": rng.choice(["Zürich", "Lima, Peru", None], 160),
-            "day": pd.date_range("2024-01-01", periods=160).strftime("%Y-%m-%d"),
+            "day": rng.choice(pd.date_range("2023-11-01", periods=160).strftime("%Y-%m-%d"), 160),
             "flag": rng.rand(160) < 0.5,
             "y": np.where(signal + rng.randn(160) / 2 > 0, "yes", "no"),
         }
@@ -51,8 +53,10 @@ def padded(table):
     return plain(cells.rename(columns=" {} ".format))
 
 
-def zipped(path, text):
+def zipped(path, text, *others):
     with ZipFile(f"{path}.zip", "w") as archive:
+        for name in others:
+            archive.writestr(name, "\0")
         archive.writestr(path, text)
 
 
@@ -80,14 +84,17 @@ FORMS = {
     ),
     "letter case": text(lambda t: plain(t.rename(columns=str.upper))),
     "spaces": text(padded),
+    "decimal commas": text(lambda t: plain(t, sep=";", decimal=",")),
+    "zip from macOS": lambda path, t: zipped(path, plain(t), "__MACOSX/._table.csv"),
 }
 
 
-def result(role=None, write=None):
+def result(roles=(), write=None):
+    roles = [roles] if isinstance(roles, str) else roles
     for name, table in CLEAN.items():
         for old in Path().glob(f"{name}.*"):
             old.unlink()
-        (write if name == role else text(plain))(f"{name}.csv", table)
+        (write if name in roles else text(plain))(f"{name}.csv", table)
     stack = Stack.from_folder(".", cache=None, verbose=False)
     [oof] = Path().glob("oof_x.*")
     stack.add_predictions(oof).run().write_submission("out.csv")
@@ -127,44 +134,104 @@ def test_an_ambiguous_file_is_refused_with_its_cause(role, write, message):
         result(role, write)
 
 
-@pytest.mark.parametrize("role", ["train", "test", "oof_x", "test_x"])
-def test_decimal_commas_are_refused(role):
-    with pytest.raises(KstackError, match="decimals or thousands"):
-        result(role, text(lambda t: plain(t, sep=";", decimal=",")))
+def respelled(column, spell, **options):
+    return text(lambda t: plain(t.assign(**{column: t[column].map(spell, "ignore")}), **options))
 
 
-def with_a_word(column):
-    return text(lambda t: plain(t.assign(**{column: ["?", *t[column][1:]]})))
+def dates(form):
+    return respelled("day", lambda day: form.format(pd.Timestamp(day)))
 
 
-@pytest.mark.parametrize(("role", "column"), [("test", "price"), ("oof_x", "p"), ("test_x", "p")])
-def test_a_word_where_numbers_are_needed_is_named(role, column):
-    with pytest.raises(KstackError, match=rf"'{column}'.* holds numbers.*\?"):
-        result(role, with_a_word(column))
+def amounts(form, **options):
+    """``form`` has a format for positive amounts, and one for negative ones."""
+    positive, negative = form.split(";")
+    marks = str.maketrans(options.pop("marks", {}))
+
+    def spell(amount):
+        return (negative if amount < 0 else positive).format(abs(amount)).translate(marks)
+
+    return respelled("price", spell, **options)
 
 
-def day_first(table):
-    return table.assign(day=pd.to_datetime(table["day"]).dt.strftime("%d/%m/%Y"))
+GERMAN = {"marks": {",": ".", ".": ","}, "sep": ";", "decimal": ","}
+SPELLINGS = {
+    "US dates": dates("{0.month}/{0.day}/{0.year}"),
+    "US dates with short years": dates("{0.month}/{0.day}/{0:%y}"),
+    "British dates": dates("{:%d/%m/%Y}"),
+    "German dates": dates("{:%d.%m.%y}"),
+    "dates at midnight": dates("{:%m/%d/%Y} 12:00:00 AM"),
+    "dates with slashes": dates("{:%Y/%m/%d}"),
+    "dates as numbers": dates("{:%Y%m%d}"),
+    "Excel's dates": dates("{0.day}-{0:%b-%y}"),
+    "SAS dates": dates("{:%d%b%Y}"),
+    "long dates": dates("{0:%A, %B} {0.day}, {0.year}"),
+    "Japanese dates": dates("{0.year}年{0.month}月{0.day}日"),
+    "thousands": amounts("{:,.2f};-{:,.2f}"),
+    "dollars": amounts("${:,.2f};-${:,.2f}"),
+    "accounting": amounts(" $ {:,.2f} ; $ ({:,.2f})"),
+    "trailing minus": amounts("{:.2f};{:.2f}-"),
+    "typographic minus": amounts("{:.2f};\u2212{:.2f}"),
+    "currency code": amounts("USD {:.2f};USD -{:.2f}"),
+    "unit": amounts("{:.2f} kg;-{:.2f} kg"),
+    "Swiss": amounts("{:,.2f};-{:,.2f}", marks={",": "'"}),
+    "German": amounts("{:,.2f} €;-{:,.2f} €", **GERMAN),
+    "French": amounts("{:,.2f};-{:,.2f}", **GERMAN | {"marks": {",": "\u202f", ".": ","}}),
+}
 
 
-@pytest.mark.parametrize(
-    ("role", "write", "said"),
-    [
-        ("train", with_a_word("price"), "'price' holds numbers, but also text (?)"),
-        ("train", text(lambda t: plain(day_first(t))), "'day' holds dates, but also text (01/01/"),
-        ("test", text(lambda t: plain(day_first(t))), "'day' holds dates, but also text (10/04/"),
-    ],
-)
-def test_text_that_hides_a_quantity_is_pointed_out(role, write, said, capsys):
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("roles", [["train"], ["test"], ["train", "test"]], ids="+".join)
+def test_each_spelling_of_a_date_or_an_amount_gives_the_clean_table(spelling, roles):
+    tables, *_ = result(roles, SPELLINGS[spelling])
+    for own, role in zip(tables, ["train", "test"], strict=True):
+        for column in ("price", "day"):
+            assert own[column].tolist() == CLEAN[role][column].tolist()
+
+
+@pytest.mark.parametrize("spell", [str.upper, partial(normalize, "NFD"), "{} ".format])
+def test_levels_that_test_spells_otherwise_give_the_clean_table(spell):
+    tables, *_ = result("test", respelled("city", spell))
+    assert tables[1]["city"].fillna("").tolist() == CLEAN["test"]["city"].fillna("").tolist()
+
+
+def with_a_word(column, word="?"):
+    return text(lambda t: plain(t.assign(**{column: [word, *t[column][1:]]})))
+
+
+@pytest.mark.parametrize("role", ["oof_x", "test_x"])
+def test_a_word_among_predictions_is_named(role):
+    with pytest.raises(KstackError, match=r"'p'.* holds numbers.*\?"):
+        result(role, with_a_word("p"))
+
+
+@pytest.mark.parametrize("word", ["?", "#DIV/0!", "about 12"])
+@pytest.mark.parametrize("column", ["price", "day"])
+@pytest.mark.parametrize("role", ["train", "test"])
+def test_a_stray_word_is_missing_with_a_notice(role, column, word, capsys):
     result()
     assert not capsys.readouterr().err
-    result(role, write)
-    assert said in capsys.readouterr().err
+    tables, *_ = result(role, with_a_word(column, word))
+    first, *rest = tables[role == "test"][column]
+    assert pd.isna(first)
+    assert rest == CLEAN[role][column][1:].tolist()
+    assert f"{word!r} among the" in capsys.readouterr().err
 
 
-def test_dates_in_an_ambiguous_form_are_pointed_out(capsys):
-    Stack(day_first(CLEAN["train"]), target="y", verbose=False)
-    assert "'day' holds dates like '01/01/2024'" in capsys.readouterr().err
+@pytest.mark.parametrize("role", ["train", "test"])
+def test_dates_as_serial_numbers_in_one_table_are_refused(role):
+    serial = respelled("day", lambda day: (pd.Timestamp(day) - pd.Timestamp("1899-12-30")).days)
+    with pytest.raises(KstackError, match=r"Column 'day' holds (numbers|dates), but the test"):
+        result(role, serial)
+
+
+@pytest.mark.parametrize("role", ["train", "test"])
+def test_a_closing_row_of_totals_is_named(role):
+    def with_total(table):
+        total = pd.DataFrame({"id": ["Total"], "price": table["price"].sum()})
+        return plain(pd.concat([table, total]))
+
+    with pytest.raises(KstackError, match=rf"row of totals \(row {len(CLEAN[role]) + 1}: Total"):
+        result(role, text(with_total))
 
 
 def test_a_column_that_is_empty_in_train_may_hold_text_in_test():

@@ -6,13 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from kstack.exchange.folder import Download, implied_metric
+from kstack.exchange.folder import Download, with_sample_options
 from kstack.exchange.format import read_rows
 from kstack.exchange.inspection import shared_folds
 from kstack.exchange.sample import Sample
 from kstack.exchange.sources import Found, find_sources
 from kstack.messages import KstackError, suggest
-from kstack.problem.files import find_column, read_header, read_table
+from kstack.problem.delimited import Parsing
+from kstack.problem.files import find_column, match_columns, read_header, read_table
 
 
 def read_labels(
@@ -22,6 +23,7 @@ def read_labels(
     id: str | None,
     sample_file: Path | None,
     metric: str | None,
+    pos_label: str | None,
 ) -> Download:
     """Read the labels, take the test ids from the sample or a file, and adopt the files' folds."""
     found, sample = find_sources(files), None if sample_file is None else Sample.of(sample_file)
@@ -29,37 +31,39 @@ def read_labels(
     for name in (*targets, *([id] if id else [])):
         if find_column(columns, name) is None:
             raise KstackError(f"{train_file} has no column {name!r}. {suggest(name, columns)}")
-    train = read_table(
-        train_file,
-        verbatim=[id or columns[0], *([sample.id_column()] if sample else [])],
-        labels=targets,
-    )
+    id_columns = [id or columns[0], *([sample.id_column()] if sample else [])]
+    train = read_table(train_file, Parsing(verbatim=id_columns, labels=targets))
     names: list[Any] = [find_column(columns, name) for name in targets]
     id_name = find_column(columns, id or (sample.id_column() if sample else "id"))
     if id_name is None and columns[0] not in names and _could_be_ids(train[columns[0]]):
         id_name = columns[0]
-    test_ids = _test_ids(found)
+    test_ids, keys = _test_ids(found), pd.DataFrame()
     if sample and (test_ids is None or len(test_ids) <= len(sample.table)):
-        test_ids = sample.table[sample.id_column(id_name)]
+        # The sample's other columns that train has are keys, which the submission repeats.
+        shared = match_columns(sample.table, [name for name in columns if name not in names])
+        own_id = sample.id_column(id_name)
+        test_ids, keys = sample.table[own_id], sample.table[[n for n in shared if n != own_id]]
     if test_ids is None:
         raise KstackError("These files do not tell the test ids and their order. Pass --sample.")
 
     id_name = id_name or (sample.id_column() if sample else "id")
     stated = {s.header["metric"] for s in found.sources if s.header and "metric" in s.header}
-    metric = metric or (stated.pop() if len(stated) == 1 else None)
-    if metric is None and sample and len(names) == 1:
-        metric = implied_metric(sample, id_name, train[names[0]])
     options = {
         "target": names,
         "id": id_name,
-        "metric": metric,
+        "metric": metric or (stated.pop() if len(stated) == 1 else None),
         "cv": shared_folds(found) or 5,
         "cache": None,
     }
+    if pos_label is not None:
+        options["pos_label"] = pos_label
     labels = train[[name for name in (id_name, *names) if name in train]]
-    return Download(
-        labels, pd.DataFrame({id_name: list(test_ids)}), options, sample, [train_file, *files]
-    )
+    test = pd.concat([pd.DataFrame({id_name: list(test_ids)}), keys], axis=1)
+    download = Download(labels, test, options, sample, [train_file, *files])
+    if sample is None or len(names) > 1:
+        return download
+    answers = sample.answers([sample.id_column(id_name), *keys])
+    return with_sample_options(download, answers, train[names[0]])
 
 
 def _could_be_ids(column: pd.Series) -> bool:

@@ -9,7 +9,7 @@ import pandas as pd
 from kstack.exchange.sample import Sample
 from kstack.messages import KstackError, count, some
 from kstack.problem.files import PARQUET
-from kstack.problem.ids import locate
+from kstack.problem.ids import check_ids, locate, row_texts
 
 
 def check_submission(submission: Sample, sample: Sample) -> None:
@@ -25,10 +25,13 @@ def _faults(submission: Sample, sample: Sample) -> Iterator[str]:
     if header not in (wanted, _header_as_saved(sample)):
         hint = " Save it with index=False." if header[0].startswith("Unnamed: ") else ""
         yield f"Its header is {some(header, 12)}; the sample's is {some(wanted, 12)}.{hint}"
-    if sample.id_column() not in submission.table:
+    keys = _key_columns(sample)
+    if not set(keys) <= set(submission.table):
         return
     try:
-        ids, wanted_ids = submission.ids(sample.id_column()), sample.ids()
+        ids, wanted_ids = (
+            check_ids(row_texts(f.table[keys]), f.name) for f in (submission, sample)
+        )
     except KstackError as error:
         yield str(error)
         return
@@ -36,11 +39,18 @@ def _faults(submission: Sample, sample: Sample) -> Iterator[str]:
         yield f"It lacks {count(len(missing), 'id')} ({some(missing)})."
     if len(extra := ids[locate(ids, wanted_ids) < 0]):
         yield f"It has {count(len(extra), 'id')} that the sample does not ({some(extra)})."
-    for name in sample.answers():
+    for name in sample.answers(keys):
         if name in submission.table:
             for what, rows in _bad_cells(submission.table[name], sample.table[name]).items():
                 if rows.any():
                     yield f"{name!r} {what} in {count(rows.sum(), 'row')} (ids {some(ids[rows])})."
+
+
+def _key_columns(sample: Sample) -> list[Any]:
+    """The id, or else the first columns that name a row together."""
+    names = list(sample.table)
+    choices = [[sample.id_column()], *(names[:end] for end in range(2, len(names)))]
+    return next((keys for keys in choices if not sample.table.duplicated(keys).any()), choices[0])
 
 
 def _header_as_saved(file: Sample) -> list[Any]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -13,9 +13,12 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from kstack.exchange.joining import Join, Joins, id_texts
+from kstack.exchange.sample import ID_NAME
 from kstack.exchange.sources import PICKLES, as_test_half, is_oof
 from kstack.messages import KstackError, count, notice, some, suggest
-from kstack.problem.delimited import UNNAMED
+from kstack.problem.amounts import Amounts
+from kstack.problem.column_types import ColumnTypes, Numbers
+from kstack.problem.delimited import UNNAMED, Parsing, is_text
 from kstack.problem.files import (
     PARQUET,
     UNREADABLE,
@@ -26,9 +29,7 @@ from kstack.problem.files import (
 )
 from kstack.problem.types import Rows
 
-_NOT_PREDICTIONS = re.compile(
-    rf"(.*[_ ])?id|.*(?-i:[a-z]I[dD])|index|row|part|split_\d+|{UNNAMED}", re.I
-)
+_NOT_PREDICTIONS = re.compile(rf"{ID_NAME}|index|row|part|split_\d+|{UNNAMED}", re.I)
 _ROW_NUMBER = re.compile(f"index|row|{UNNAMED}", re.I)
 #: NumPy parses a file's header as a Python literal, and allocates whatever shape it states.
 _BAD_NPY_HEADER = (SyntaxError, TokenError, TypeError, OverflowError, MemoryError)
@@ -114,8 +115,8 @@ def _load_table(path: Path, join: Join, id: Hashable | None) -> pd.DataFrame:
     names = [name for name in (id, join.ids.name) if name is not None]
 
     def read(header: bool) -> pd.DataFrame:
-        options: dict[str, Any] = {"labels": first, "header": header, "keep_index": True}
-        table = read_table(path, verbatim=names, **options)
+        options = {"header": header, "keep_index": True}
+        table = read_table(path, Parsing(verbatim=names, labels=first), **options)
         named = any(find_column(table.columns, name) is not None for name in names)
         if named or join.ids.dtype.kind in "iu":
             return table
@@ -123,7 +124,9 @@ def _load_table(path: Path, join: Join, id: Hashable | None) -> pd.DataFrame:
         whole = [
             name for name, one in table.select_dtypes("number").items() if (one % 1 == 0).all()
         ]
-        return read_table(path, verbatim=whole, **options) if whole else table
+        return (
+            read_table(path, Parsing(verbatim=whole, labels=first), **options) if whole else table
+        )
 
     if not (numbers % 1 > 0).any():
         table = read(header=True)
@@ -178,9 +181,22 @@ def _line_up(table: pd.DataFrame, origin: str, join: Join, id: Hashable | None) 
         if (rows < 0).any():
             notice(f"Ignoring {count((rows < 0).sum(), 'row')} of {origin} that the stack lacks.")
     kept = [name for name in table if name != column and not _NOT_PREDICTIONS.fullmatch(str(name))]
-    placed = table.loc[rows >= 0, kept].set_axis(rows[rows >= 0]).reindex(range(len(join.ids)))
+    placed = (
+        _with_numbers(table.loc[rows >= 0, kept], origin)
+        .set_axis(rows[rows >= 0])
+        .reindex(range(len(join.ids)))
+    )
     # A saved index of 0, 1, 2 may equal the ids by chance.
     return Sheet(placed, origin, column is not None and not _ROW_NUMBER.fullmatch(str(column)))
+
+
+def _with_numbers(table: pd.DataFrame, origin: str) -> pd.DataFrame:
+    """The table with numbers for text such as 0,25. A prediction's stray text is an error later."""
+    texts = [name for name, column in table.items() if is_text(column)]
+    numeric = [name for name in texts if Amounts(table[name].dropna()).has_digits.all()]
+    types = ColumnTypes().inferred(table[numeric], {})
+    found = {name: own for name, own in types.columns.items() if isinstance(own, Numbers)}
+    return replace(types, columns=found).convert(table, origin)
 
 
 def _id_column(table: pd.DataFrame, origin: str, join: Join, id: Hashable | None) -> Any:

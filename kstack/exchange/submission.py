@@ -1,23 +1,24 @@
 """Writing a submission in the sample's header, ids and order."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kstack.exchange.sample import Sample, class_columns
+from kstack.exchange.sample import Sample, class_columns, indicators_in
 from kstack.messages import KstackError, count, notice, some
-from kstack.problem.columns import column_named
 from kstack.problem.decisions import Decision, check_decision
-from kstack.problem.files import PARQUET, find_column, written_atomically
-from kstack.problem.ids import as_text, check_ids, locate, text_of
+from kstack.problem.files import PARQUET, find_column, match_columns, written_atomically
+from kstack.problem.ids import as_text, check_ids, locate, row_texts, text_of
 from kstack.problem.kinds import GET_PROBABILITIES
+from kstack.problem.positive_class import label_named
 from kstack.problem.predictions import Predictions
 from kstack.problem.problem import Problem
+from kstack.problem.tables import align
 from kstack.problem.types import Array, FilePath, Rows
 
 
@@ -26,13 +27,17 @@ class Form:
     """The shape of a submission, which is settled before there is any prediction to put in it."""
 
     header: Sequence[Any]
-    id_column: Any
-    ids: pd.Index
+    #: The cells of the id, and of any other column that the test table has.
+    keys: Mapping[Any, Array]
     #: The test row for each line.
     rows: Rows
     #: The column for each target, or for each class.
     columns: Sequence[Any]
     by_class: bool
+    #: The label of a binary target that the one column is named after.
+    label: Any = None
+    #: How that column writes "no" and "yes", where it does not hold the labels themselves.
+    indicators: Sequence[Any] = ()
     notices: Sequence[str] = ()
 
 
@@ -48,13 +53,22 @@ def make_form(problem: Problem, sample: Sample | None) -> Form:
             [text_of(c) for c in target.labels] if by_class else [t.name for t in problem.targets]
         )
         id_column = ids.name or "id"
-        return Form([id_column, *names], id_column, ids, np.arange(n_test), names, by_class)
-    id_name = None if problem.test_ids is None else problem.test_ids.name
-    columns, by_class = _match_columns(sample, sample.answers(id_name), problem)
-    ids, rows, notices = _match_rows(sample, id_name, problem, n_test)
-    return Form(
-        list(sample.table), sample.id_column(id_name), ids, rows, columns, by_class, notices
+        return Form(
+            [id_column, *names], {id_column: _plain(ids)}, np.arange(n_test), names, by_class
+        )
+    keys = _test_keys(sample, problem)
+    columns, by_class = _match_columns(
+        sample, sample.answers(keys or [sample.id_column()]), problem
     )
+    cells, rows, notices = _match_rows(sample, keys, problem)
+    form = Form(list(sample.table), cells, rows, columns, by_class, notices=notices)
+    if target.task != "binary" or len(columns) > 1:
+        return form
+    labels = target.labels.tolist()
+    label = labels[1] if problem.has_pos_label else label_named(columns[0], labels)
+    if label is None:
+        return form
+    return replace(form, label=label, indicators=indicators_in(sample.table[columns[0]], labels))
 
 
 def refuse_overwriting(path: FilePath, inputs: Iterable[Any]) -> None:
@@ -71,7 +85,7 @@ def write_submission(
 ) -> pd.DataFrame:
     """Write a member's test predictions, and return what was written."""
     form = make_form(member.problem, sample)
-    cells = {form.id_column: _plain(form.ids)}
+    cells = dict(form.keys)
     cells |= zip(
         form.columns,
         (column[form.rows] for column in _answers(member, form, decision)),
@@ -110,12 +124,17 @@ def _answers(member: Predictions, form: Form, decision: Any) -> list[Array]:
         )
     if form.by_class:
         return [1 - test, test] if test.ndim == 1 else list(test.T)
+    other_class = form.label is not None and form.label != problem.targets[0].labels[1]
     if problem.metric.needs == "label":
         codes = problem.by_target(member.labels_of(test, _decisions(member, decision)))
+        if form.indicators:
+            return [np.array(form.indicators)[1 - codes[0] if other_class else codes[0]]]
         return [target.labels[own] for target, own in zip(problem.targets, codes, strict=True)]
     if problem.metric.needs == "top":
         top = np.array(problem.columns, dtype=object)[problem.metric.convert(test)]
         return [np.array([" ".join(row) for row in top.tolist()], dtype=object)]
+    if other_class:
+        test = 2 * member.threshold - test if member.kind == "margin" else 1 - test
     return [problem.metric.convert(own) for own in problem.by_target(test)]
 
 
@@ -133,7 +152,7 @@ def _decisions(member: Predictions, given: Any) -> list[Decision]:
 
 def _plain(ids: pd.Index) -> Array:
     """Ids as integers where that changes none of them, as pandas would read them back."""
-    if ids.dtype.kind not in "iu" and ids.str.fullmatch(r"0|[1-9][0-9]{0,17}").all():
+    if ids.inferred_type == "string" and ids.str.fullmatch("0|[1-9][0-9]{0,17}", na=False).all():
         return ids.to_numpy().astype(np.int64)
     return ids.to_numpy()
 
@@ -172,33 +191,80 @@ def _match_columns(sample: Sample, answers: list[Any], problem: Problem) -> tupl
     return by_class, True
 
 
+def _test_keys(sample: Sample, problem: Problem) -> dict[Any, pd.Series]:
+    """The test table's values for each column of the sample that it has, the id first."""
+    tables = [t for t in (problem.X_test, problem.test_keys) if isinstance(t, pd.DataFrame)]
+    test = pd.concat(tables, axis=1) if tables else pd.DataFrame()
+    answers = match_columns([target.name for target in problem.targets], sample.table).values()
+    names = sample.answers(answers)
+    if problem.test_ids is None:
+        keys, found = {}, match_columns(names, test)
+        if not any(sample.table[own].is_unique for own in found) and (
+            pair := sample.matching_id(test.drop(columns=list(found.values())))
+        ):
+            found = {pair[0]: pair[1], **found}
+    else:
+        ids = pd.Series(problem.test_ids)
+        own = find_column(names, ids.name)
+        if own is None:
+            pair = sample.matching_id(ids.to_frame("id"))
+            own = sample.id_column() if pair is None else pair[0]
+        keys, found = {own: ids}, match_columns([name for name in names if name != own], test)
+    target = problem.targets[0]
+    if target.task != "regression":
+        # A class may have the name of a feature.
+        rest = sample.answers(keys or [sample.id_column()])
+        for column in (len(rest) > 1 and class_columns(rest, list(target.labels))) or ():
+            found.pop(column, None)
+    keys |= {own: test[name] for own, name in found.items() if test[name].count()}
+    return keys
+
+
 def _match_rows(
-    sample: Sample, id_name: Any, problem: Problem, n_test: int
-) -> tuple[pd.Index, Rows, list[str]]:
-    wanted, own = sample.ids(id_name), problem.test_ids
-    if own is None and (column := column_named(problem.X_test, wanted.name)) is not None:
-        own = check_ids(column, "The test table")
-    if own is None:
-        if len(wanted) != n_test:
+    sample: Sample, keys: Mapping[Any, pd.Series], problem: Problem
+) -> tuple[dict[Any, Array], Rows, list[str]]:
+    """The cells of the key columns, the test row for each line, and any notices."""
+    n_lines, n_test = len(sample.table), problem.n_test
+    in_order = np.arange(n_test)
+    if not keys:
+        if n_lines != n_test:
             raise KstackError(
-                f"{sample.name} has {count(len(wanted), 'row')} and the test table has {n_test:,}, "
+                f"{sample.name} has {count(n_lines, 'row')} and the test table has {n_test:,}, "
                 "with no ids to match them by. Give the stack id=."
             )
         text = (
             f"The test table has no ids, so its rows are taken to be in the order of {sample.name}."
         )
-        return wanted, np.arange(n_test), [text]
-    rows = locate(wanted, own)
+        return {sample.id_column(): _plain(sample.ids())}, in_order, [text]
+    rows = _join(sample, keys, problem) if n_lines else in_order[:0]
+    if n_lines == n_test:
+        return {own: _plain(pd.Index(sample.table[own])) for own in keys}, rows, []
+    text = (
+        f"{sample.name} has {count(n_lines, 'row')} and the test table has {n_test:,}, "
+        "so the submission takes the sample's header and the test table's ids."
+    )
+    cells = {own: _plain(pd.Index(column)) for own, column in keys.items()}
+    return cells, in_order, [text] if n_lines else []
+
+
+def _join(sample: Sample, keys: Mapping[Any, pd.Series], problem: Problem) -> Rows:
+    """The test row for each line of the sample, by the id or else by all its keys together."""
+    if problem.test_ids is not None:
+        wanted, own = sample.ids(next(iter(keys))), problem.test_ids
+        rows = locate(wanted, own)
+    else:
+        # The sample's cells get the types that the test table's have.
+        test = pd.DataFrame({column.name: column for column in keys.values()})
+        lines = sample.table[list(keys)].set_axis(test.columns, axis=1)
+        lines = align(lines, test, problem.types, sample.name)
+        wanted, own = (row_texts(table) for table in (lines, test))
+        if wanted.equals(own):
+            return np.arange(len(own))
+        rows = locate(check_ids(wanted, sample.name), check_ids(own, "The test table"))
     if len(unknown := wanted[rows < 0]):
         raise KstackError(
             f"{sample.name} has {count(len(unknown), 'id')} that the test table lacks "
             f"({some(unknown)}; the test ids are {some(as_text(own[:3]))} and so on). Is it this "
             "competition's sample, and were ids with leading zeros read as text?"
         )
-    if len(wanted) == n_test:
-        return wanted, rows, []
-    text = (
-        f"{sample.name} has {count(len(wanted), 'row')} and the test table has {n_test:,}, "
-        "so the submission takes the sample's header and the test table's ids."
-    )
-    return own, np.arange(n_test), [text]
+    return rows

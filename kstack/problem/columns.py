@@ -7,17 +7,19 @@ import numpy as np
 import pandas as pd
 
 from kstack.messages import KstackError, count, suggest
-from kstack.problem.files import find_column
+from kstack.problem.files import find_column, match_columns
 from kstack.problem.types import Table
 
 
 def names_in(given: Any) -> list[Hashable]:
-    """The column names in an option that takes names or values."""
-    if isinstance(given, str | int):
-        return [given]
-    if isinstance(given, list | tuple | pd.Index) and all(isinstance(one, str) for one in given):
-        return list(dict.fromkeys(given))
-    return []
+    """The column name in an option that takes a name or values."""
+    return [given] if isinstance(given, str | int) else []
+
+
+def target_names(given: Any, n_rows: int | None = None) -> list[Hashable]:
+    """The column names in ``target=``. A list with a text for each row holds values."""
+    texts = isinstance(given, list | tuple | pd.Index) and all(isinstance(t, str) for t in given)
+    return list(dict.fromkeys(given)) if texts and len(given) != n_rows else names_in(given)
 
 
 def column_named(table: Table, name: Hashable) -> pd.Series | None:
@@ -58,9 +60,13 @@ def column_for(table: Table, given: Any, option: str, where: str = "training tab
     return column
 
 
-def without(table: Table, reserved: Sequence[Hashable]) -> Table:
-    """The features: a table less its index and the columns that have another role."""
+def without(table: Table, reserved: Sequence[Hashable], like: Table = None) -> Table:
+    """The features: a table less its index and the columns that have another role.
+
+    A column that has the exact name of a feature in the training table ``like`` stays.
+    """
     if not isinstance(table, pd.DataFrame):
         return table
-    found = {find_column(table.columns, name) for name in reserved} - {None}
-    return table.drop(columns=list(found)).reset_index(drop=True)
+    features = like.columns if isinstance(like, pd.DataFrame) else ()
+    found = match_columns(reserved, [name for name in table if name not in features])
+    return table.drop(columns=list(set(found.values()))).reset_index(drop=True)

@@ -1,10 +1,11 @@
-"""Reading a CSV as people save it. `files.read_table` is the way in."""
+"""Splitting a CSV into cells, as people save it. `files.read_table` is the way in."""
 
 import csv
 import re
 import warnings
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,35 @@ from typing import Any
 import pandas as pd
 
 from kstack.messages import KstackError, some
+from kstack.problem.amounts import decimal_mark_of
+from kstack.problem.dates import holds_compact_dates
+from kstack.problem.ids import text_of
 
 #: What pandas calls a column without a name, also once it has been saved again.
 UNNAMED = r"Unnamed: \d+(?:\.\d+)*"
-_SEPARATORS = (",", ";", "\t", "|")
-# What pandas reads as a gap, less "None": that is a gap in a feature but a class in a target.
-_GAPS = (
-    *("", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "-NaN", "-nan", "NULL", "null"),
+#: What pandas reads as a missing value.
+MISSING = (
+    *("", "None", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "-NaN", "-nan", "NULL", "null"),
     *("#N/A", "#N/A N/A", "#NA", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
 )
+_SEPARATORS = (",", ";", "\t", "|")
 _RESPELLED = r"(?:0\d+|true|false|TRUE|FALSE)\s*"
-_NUMBER_WITH_MARKS = r"[-+]?\d+(?:,\d+)?(?:[eE][-+]?\d+)?|[-+]?\d{1,3}(?:[,.]\d{3})+(?:[,.]\d+)?"
+
+
+@dataclass(frozen=True)
+class Parsing:
+    """The columns of a CSV that are not read as pandas would read them."""
+
+    #: They stay as written, so that the ids ``007`` and ``NA`` survive.
+    verbatim: Collection[Hashable] = ()
+    #: They are never taken for numbers. Each has its levels that would pass for missing values.
+    text: Mapping[Hashable, Collection[str]] = field(default_factory=dict)
+    #: They hold a target, in which "None" is a class, and "NA" may be one.
+    labels: Collection[Hashable] = ()
+    #: The user wants no type to be found for them.
+    raw: Collection[Hashable] = ()
+    #: The decimal mark, if the user has said.
+    decimal: str | None = None
 
 
 def split_first_line(file: Path) -> tuple[dict[str, Any], list[str]]:
@@ -60,50 +79,106 @@ def is_unnamed(name: Hashable) -> bool:
     return bool(re.fullmatch(UNNAMED, str(name)))
 
 
-def read_delimited(
-    file: Path,
-    options: dict[str, Any],
-    verbatim: set[Hashable],
-    text: set[Hashable],
-    labels: set[Hashable],
-) -> pd.DataFrame:
-    """Read a file in its `dialect`. `files.read_table` explains the sets of columns."""
-    names, as_text = options["names"], verbatim | text
-    if own := [name for name in names if name in labels]:
+def is_text(column: pd.Series) -> bool:
+    """Whether a column holds strings, and is not categorical."""
+    return column.dtype.kind == "O" and pd.api.types.infer_dtype(column) == "string"
+
+
+def read_delimited(file: Path, options: dict[str, Any], parsing: Parsing) -> pd.DataFrame:
+    """Read a file in its `dialect`."""
+    # A cell that only starts with a quotation mark swallows the lines up to the next one.
+    try:
+        frame, spans_lines = _read_cells(file, options, parsing)
+    except (pd.errors.ParserError, pd.errors.ParserWarning):
+        if not _has_a_row_on_each_line(file, options):
+            raise
+        spans_lines = True
+    if spans_lines and _has_a_row_on_each_line(file, options):
+        options = {**options, "quoting": csv.QUOTE_NONE}
+        frame, _ = _read_cells(file, options, parsing)
+
+    as_written = _columns_to_reread(frame, parsing)
+    if as_written:
+        texts = pd.read_csv(file, usecols=as_written, dtype=str, na_filter=False, **options)
+        for name, column in texts.items():
+            frame[name] = _as_written(frame[name], column.str.strip())
+    for name in frame.select_dtypes("number").columns.difference([*parsing.labels, *parsing.raw]):
+        if holds_compact_dates(frame[name]):
+            frame[name] = frame[name].map(text_of, na_action="ignore")
+    if frame.shape[1] == 1:
+        return frame
+    if frame.iloc[:, 0].hasnans:
+        frame = _without_empty_rows(frame)
+    _refuse_more_headers(frame, file)
+    return frame
+
+
+def _read_cells(file: Path, options: dict[str, Any], parsing: Parsing) -> tuple[pd.DataFrame, bool]:
+    """The table, and whether any of its cells spans several lines."""
+    names, as_text = options["names"], {*parsing.verbatim, *parsing.text}
+    if labels := [name for name in names if name in parsing.labels]:
         # Labels such as 01 or TRUE must go into a submission as they came, not as 1 or True.
-        start = pd.read_csv(file, nrows=1000, usecols=own, dtype=str, **options).fillna("")
+        start = pd.read_csv(file, nrows=1000, usecols=labels, dtype=str, **options).fillna("")
         as_text |= {name for name, one in start.items() if one.str.fullmatch(_RESPELLED).any()}
-    gaps = dict.fromkeys(labels, _GAPS) | dict.fromkeys(verbatim, ("",))
-    parsing: dict[str, Any] = {
+    levels: dict[Hashable, Collection[str]] = {
+        name: MISSING[1:] if name in parsing.raw else ["None"] for name in labels
+    }
+    levels |= {**parsing.text, **dict.fromkeys(parsing.verbatim, MISSING[1:])}
+    cells: dict[str, Any] = {
         "dtype": {name: str for name in names if name in as_text},
         "keep_default_na": False,
-        "na_values": {name: gaps.get(name, (*_GAPS, "None")) for name in names},
+        "na_values": {name: set(MISSING).difference(levels.get(name, ())) for name in names},
     }
     # Reading in blocks is up to three times as fast, except for very wide tables.
     in_blocks = len(names) < 1000
     try:
         with warnings.catch_warnings(action="error", category=pd.errors.DtypeWarning):
-            frame: pd.DataFrame = pd.read_csv(file, low_memory=in_blocks, **parsing, **options)
+            frame: pd.DataFrame = pd.read_csv(file, low_memory=in_blocks, **cells, **options)
     except pd.errors.DtypeWarning:  # The blocks gave one column several types.
-        frame = pd.read_csv(file, low_memory=False, **parsing, **options)
+        frame = pd.read_csv(file, low_memory=False, **cells, **options)
 
-    for name in [name for name, dtype in frame.dtypes.items() if dtype.kind == "O"]:
+    spans_lines = False
+    for name in _text_columns(frame):
         values = pd.Series(frame[name].unique()).dropna()
-        if pd.api.types.infer_dtype(values) == "string":
-            if (values != (bare := values.str.strip())).any():
-                # Without its spaces, a cell may be a gap, a number or a truth value.
-                again = frame[name].str.strip().to_csv(index=False, quoting=csv.QUOTE_ALL)
-                frame[name] = pd.read_csv(StringIO(again), low_memory=False, **parsing)[name]
-            if name not in as_text:
-                _refuse_decimal_commas(bare, name, file)
-    if len(names) == 1:
-        return frame
-    if frame[names[0]].hasnans:
-        frame = _without_empty_rows(frame)
-    # A spreadsheet pads a title with separators, which makes the real names the first row.
-    if len(frame) and all(map(is_unnamed, names[1:])) and isinstance(frame.iat[0, 1], str):
-        raise pd.errors.ParserError(f"it holds only {names[0]!r}")
-    return frame
+        spans_lines = spans_lines or bool(values.str.contains("\n", regex=False).any())
+        if (values != values.str.strip()).any():
+            # Without its spaces, a cell may be missing, a number or a truth value.
+            again = frame[name].str.strip().to_csv(index=False, quoting=csv.QUOTE_ALL)
+            frame[name] = pd.read_csv(StringIO(again), low_memory=False, **cells)[name]
+    return frame, spans_lines
+
+
+def _text_columns(frame: pd.DataFrame) -> list[Hashable]:
+    names = [name for name, dtype in frame.dtypes.items() if dtype.kind == "O"]
+    return [name for name in names if is_text(frame[name])]
+
+
+def _has_a_row_on_each_line(file: Path, options: dict[str, Any]) -> bool:
+    """Whether every line has as many separators as the header, so that quotes can mean nothing."""
+    lines = pd.read_csv(file, sep="\0", header=None, quoting=csv.QUOTE_NONE, dtype=str)[0].dropna()
+    expected = len(options["names"]) - 1
+    return expected > 0 and bool((lines.str.count(re.escape(options["sep"])) == expected).all())
+
+
+def _columns_to_reread(frame: pd.DataFrame, parsing: Parsing) -> list[Any]:
+    """Labels that may be "NA", and floats whose point may mark thousands."""
+    texts = [name for name in _text_columns(frame) if name not in parsing.verbatim]
+    names = [name for name in texts if name in parsing.labels and frame[name].hasnans]
+    if (parsing.decimal or decimal_mark_of(frame, texts)) == ",":
+        floats = frame.select_dtypes(float)
+        names += [name for name in floats if name not in parsing.raw and floats[name].mod(1).any()]
+    return names
+
+
+def _as_written(parsed: pd.Series, texts: pd.Series) -> pd.Series:
+    if parsed.dtype.kind == "f":
+        grouped = texts[parsed.notna()].str.fullmatch(r"-?(?:[1-9]\d{0,2}\.\d{3}|\d{1,3})")
+        return texts.where(parsed.notna()) if grouped.all() else parsed
+    # NA is a class where it is the only other one, or one of several codes such as EU and AS.
+    others = pd.Series(parsed.dropna().unique())
+    if len(others) == 1 or others.str.fullmatch("[A-Z]{2}").all():
+        return parsed.mask(texts == "NA", "NA")
+    return parsed
 
 
 def _without_empty_rows(frame: pd.DataFrame) -> pd.DataFrame:
@@ -116,12 +191,22 @@ def _without_empty_rows(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.astype(dict.fromkeys(whole, "int64"))
 
 
-def _refuse_decimal_commas(values: pd.Series, name: Hashable, file: Path) -> None:
-    if all(part.str.fullmatch(_NUMBER_WITH_MARKS).all() for part in (values[:20], values)):
-        marked = values[values.str.contains(",", regex=False)]
-        if len(marked):
-            raise KstackError(
-                f"Column {name!r} of {file} holds numbers written with a comma, such as "
-                f"{marked.iloc[0]!r}, which may mark decimals or thousands. Read the file with "
-                "pandas.read_csv(decimal=',') or (thousands=','), and pass the frame."
-            )
+def _refuse_more_headers(frame: pd.DataFrame, file: Path) -> None:
+    """Refuse a title, a row of units or a repeated header, which would make numbers text."""
+    names = frame.columns
+    # A spreadsheet pads a title with separators, which makes the real names the first row.
+    if len(frame) and all(map(is_unnamed, names[1:])) and isinstance(frame.iat[0, 1], str):
+        raise pd.errors.ParserError(f"it holds only {names[0]!r}")
+    if len(frame) < 3 or frame.select_dtypes("number").iloc[0].count():
+        return
+    repeats = (frame[names[0]] == names[0]) & (frame[names[-1]] == names[-1])
+    numbers = frame.iloc[:20].apply(pd.to_numeric, errors="coerce").notna()
+    numeric = numbers.columns[numbers.iloc[1:].all()]
+    units = not numbers.iloc[0].any() and frame[numeric].iloc[0].count() > 1
+    if units or repeats.any():
+        row = 0 if units else int(repeats.argmax())
+        raise KstackError(
+            f"Row {row + 1:,} of {file}, not counting its header, holds names or units in place "
+            f"of values ({some(frame.iloc[row].dropna().tolist())}). Keep one line of column "
+            "names, and remove the other."
+        )

@@ -21,7 +21,7 @@ class Folds:
     n_rows: int
     #: Rows that a fold column marks -1, which no holdout may take either.
     never_validated: Rows | None = None
-    #: Each row's place in time, where forward splits were adopted for a table in another order.
+    #: Each row's place in time, where that is not its position. Rows may share one.
     times: Rows | None = None
 
     def __post_init__(self) -> None:
@@ -58,14 +58,14 @@ class Folds:
     @cached_property
     def forward(self) -> bool:
         """Whether the training rows always precede the validation rows."""
-        splits = (
-            self.splits if self.times is None else [[self.times[r] for r in s] for s in self.splits]
-        )
-        return all(train.max() < valid.min() for train, valid in splits)
+        times = np.arange(self.n_rows) if self.times is None else self.times
+        return all(times[train].max() <= times[valid].min() for train, valid in self.splits)
 
     def in_time_order(self, rows: Rows) -> Rows:
         """Some rows, from the earliest to the latest."""
-        return np.sort(rows) if self.times is None else rows[self.times[rows].argsort()]
+        return (
+            np.sort(rows) if self.times is None else rows[self.times[rows].argsort(kind="stable")]
+        )
 
     @cached_property
     def packed(self) -> "PackedFolds":

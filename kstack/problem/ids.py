@@ -36,6 +36,14 @@ def as_text(values: Any) -> pd.Index:
     return pd.Index([text_of(value) for value in index])
 
 
+def row_texts(keys: pd.DataFrame) -> pd.Index:
+    """One id for each row of a table of keys: the only column, or else all of them joined."""
+    if keys.shape[1] == 1:
+        return pd.Index(keys.iloc[:, 0].to_numpy())
+    columns = [texts_of(column.to_numpy(object, na_value="")) for _, column in keys.items()]
+    return pd.Index(["/".join(cells) for cells in zip(*columns, strict=True)])
+
+
 def check_ids(values: Any, where: str) -> pd.Index:
     """Return ids that name each row once. Integers stay integers, which is far cheaper."""
     ids: pd.Index = pd.Index(values)
@@ -55,7 +63,7 @@ def check_ids(values: Any, where: str) -> pd.Index:
         repeated = ids[ids.duplicated()].unique()
         raise KstackError(
             f"{where} repeats {count(len(repeated), 'id')} ({some(repeated)}). An id names one "
-            "row: drop the copies, or pass a column that rows share as groups= instead."
+            "row: drop the copies, or pass a column that rows share as groups= (--groups) instead."
         )
     return ids
 

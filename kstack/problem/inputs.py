@@ -6,6 +6,7 @@ from functools import cached_property
 
 import pandas as pd
 
+from kstack.messages import KstackError
 from kstack.problem.folds import Folds
 from kstack.problem.kinds import to_log
 from kstack.problem.predictions import Predictions
@@ -73,6 +74,18 @@ class Inputs:
 
         made = table("oof", X), None if X_test is None else table("test", X_test)
         return made if features else self._made.setdefault((target, log), made)
+
+    def refuse_unusable(self, features: Sequence[Hashable] | None) -> None:
+        """Refuse a member that would learn from a column that tells nothing about the test rows."""
+        if self.below and not self.passthrough:
+            return
+        for name, reason in self.problem.shift.unusable.items():
+            if features is None or name in features:
+                raise KstackError(
+                    f"Column {name!r} {reason}, so the score would not hold for the test rows. "
+                    "Put the column right, drop it from both tables, or leave it out with "
+                    "Model(..., features=[...])."
+                )
 
     def expand(self, features: Sequence[Hashable], target: int) -> list[Hashable]:
         """Column names, with each member's name replaced by the names of its columns."""

@@ -1,29 +1,58 @@
 """From the arguments of `Stack` to a `Problem`. Input is checked here, once."""
 
-from collections.abc import Hashable, Sequence
+import os
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from kstack.messages import KstackError, some
-from kstack.problem.columns import column_for, column_named, names_in, without
+from kstack.problem.amounts import Amounts
+from kstack.problem.column_types import MANY_VALUES, ColumnTypes, is_marker
+from kstack.problem.columns import column_for, column_named, names_in, target_names, without
+from kstack.problem.dates import holds_dates
+from kstack.problem.delimited import is_text
+from kstack.problem.files import find_column
+from kstack.problem.id_parts import IdParts
 from kstack.problem.ids import as_text, check_ids
 from kstack.problem.metrics import DEFAULT_METRIC, Metric, Scoring, find_metric
-from kstack.problem.problem import Problem, side_by_side
-from kstack.problem.tables import align, as_table, point_out_odd_text, text_columns
+from kstack.problem.positive_class import with_positive_class
+from kstack.problem.problem import Problem, other_columns, side_by_side
+from kstack.problem.shift import (
+    Shift,
+    entity_column,
+    later_column,
+    time_ranks,
+    unusable_columns,
+)
+from kstack.problem.splitting import names_a_file
+from kstack.problem.tables import align, as_table, parsing_like, with_types
 from kstack.problem.target import Target, make_target
+from kstack.problem.totals import refuse_total_row
 from kstack.problem.types import Array, Rows, Table
 
+_TRAIN, _TEST = "The training table", "The test table"
 
-def read_tables(train: Any, test: Any, id: Any, target: Any) -> tuple[Table, Table | None]:
+
+def reading_options(decimal: Any = None, date_order: Any = None, keep_raw: Any = ()) -> ColumnTypes:
+    """The arguments of `Stack` that say how tables are read."""
+    return ColumnTypes(decimal, date_order, tuple(names_in(keep_raw) or keep_raw or ()))
+
+
+def read_tables(
+    train: Any, test: Any, id: Any, labels: Sequence[Hashable], options: ColumnTypes
+) -> tuple[Table, Table | None]:
     """Load both tables, so that a column of text in one is text in the other."""
-    ids = names_in(id)
-    train = as_table(train, "The training table", verbatim=ids, labels=names_in(target))
+    parsing = parsing_like(None, options, names_in(id))
+    train = as_table(train, _TRAIN, replace(parsing, labels=labels))
     if test is None:
         return train, None
-    return train, as_table(test, "The test table", verbatim=ids, text=text_columns(train))
+    if isinstance(test, str | os.PathLike):
+        parsing = parsing_like(train, options, names_in(id))
+    return train, as_table(test, _TEST, parsing)
 
 
 def check_seed(seed: Any) -> int:
@@ -36,71 +65,124 @@ def check_seed(seed: Any) -> int:
 def make_problem(
     train: Any,
     test: Any,
+    options: ColumnTypes,
     *,
     target: Any,
     id: Any,
     metric: str | Metric | None,
     task: str | None,
+    pos_label: Any,
+    cv: Any,
     groups: Any,
+    time: Any,
     sample_weight: Any,
-    fold_column: str | None,
 ) -> Problem:
     """Check what was passed to `Stack`, and put it in one form."""
     scoring = None if metric is None else find_metric(metric, weighted=sample_weight is not None)
-    train, test = read_tables(train, test, id, target)
-    ids, test_ids = _ids(train, test, id)
+    as_given, test = read_tables(train, test, id, target_names(target), options)
+    for name in options.keep_raw:
+        column_for(as_given, name, "keep_raw")
+    names = target_names(target, as_given.shape[0])
+    regression = task == "regression" or (scoring is not None and scoring.tasks[0] == "regression")
+    labels = [] if regression else [name for name in names if _holds_labels(as_given, name)]
+    untyped = _exact(as_given, [*labels, *names_in(id), *names_in(groups), *_fold_name(cv)])
+    options = replace(options, keep_raw=_exact(as_given, options.keep_raw))
+    train, types = with_types(as_given, test, options, _TRAIN, skip=untyped)
+    for table, converted, where in ((as_given, train, _TRAIN), (test, test, _TEST)):
+        if isinstance(table, pd.DataFrame):
+            refuse_total_row(table, converted, where)
+    ids, test_ids = _ids(train, test, id, may_repeat=names_in(id) == names_in(groups) != [])
 
     def role(given: Any, option: str) -> pd.Series:
         return column_for(train, given, option).set_axis(ids)
 
-    columns = [role(column, "target") for column in _target_columns(target, train)]
-    targets = tuple(
-        make_target(column, task, scoring.tasks if scoring else None) for column in columns
-    )
-    scoring = scoring or find_metric(DEFAULT_METRIC[targets[0].task])
-    if task is None and len(targets) > 1 and metric is None and not _all_binary(targets):
-        targets = tuple(make_target(column, "regression", None) for column in columns)
-        scoring = find_metric(DEFAULT_METRIC["regression"])
-    targets = suit_metric(targets, scoring)
+    columns = [role(column, "target") for column in names or _target_values(target)]
+    targets, scoring = _targets(columns, task, scoring)
+    targets = tuple(with_positive_class(one, pos_label) for one in targets)
 
-    group_codes = group_names = None
-    if groups is not None:
-        group_codes, group_names = _groups(role(groups, "groups"))
-    named = [name for given in (id, groups, sample_weight, fold_column) for name in names_in(given)]
-    by_name = bool(names_in(target)) and np.shape(target) != (len(ids),)
-    reserved = (*named, *(names_in(target) if by_name else _copies_of(columns, train)))
+    reserved = [
+        *(names or _copies_of(columns, train)),
+        *(name for given in (id, groups, sample_weight) for name in names_in(given)),
+        *(_fold_name(cv) or _copies_of(_fold_values(cv, train), train)),
+        *(name for name in names_in(time) if test is not None and column_named(test, name) is None),
+    ]
+    reserved = [*_exact(train, reserved), *names_in(id)]
     X = without(train, reserved)
+    group_codes, group_names = (None, None) if groups is None else _groups(role(groups, "groups"))
+    weights = None if sample_weight is None else check_weights(role(sample_weight, "sample_weight"))
+    fold_columns = [role(name, "cv").reset_index(drop=True) for name in _fold_name(cv)]
     problem = Problem(
         X=X,
-        X_test=None if test is None else align(without(test, reserved), X, "The test table"),
+        X_test=None if test is None else align(without(test, reserved, X), X, types, _TEST),
         targets=targets,
         metric=scoring,
         ids=ids,
         test_ids=test_ids,
         groups=group_codes,
         group_names=group_names,
-        weights=None
-        if sample_weight is None
-        else check_weights(role(sample_weight, "sample_weight")),
-        fold_column=None if fold_column is None else role(fold_column, "cv"),
-        reserved=reserved,
+        weights=weights,
+        reserved=tuple(dict.fromkeys(reserved)),
+        types=types,
+        times=None if time is None else _times(role(time, "time"), options),
+        fold_columns=pd.concat(fold_columns, axis=1) if fold_columns else None,
+        id_parts=IdParts.find(ids, test_ids, options, X) if isinstance(X, pd.DataFrame) else None,
+        test_keys=other_columns(test, X, targets),
+        has_pos_label=pos_label is not None,
     )
     _try_metric(problem)
-    point_out_odd_text(problem.X, problem.X_test)
-    return problem
+    return _compared_with_test(problem, test, choose_folds=cv is groups is time is None)
 
 
-def _target_columns(target: Any, train: Table) -> Sequence[Any]:
+def _exact(table: Table, names: Collection[Hashable]) -> list[Hashable]:
+    """Those of some names that a table has as columns, as it spells them."""
+    columns = table.columns if isinstance(table, pd.DataFrame) else ()
+    return [found for name in names if (found := find_column(columns, name)) is not None]
+
+
+def _holds_labels(train: Table, name: Hashable) -> bool:
+    """Whether a target is taken as it is written. Labels such as 10% must be submitted as such."""
+    column = column_for(train, name, "target")
+    if not is_text(column) or column.iloc[:1000].nunique() > MANY_VALUES:
+        return False
+    texts = pd.Series(column.dropna().unique())
+    amounts = Amounts(texts)
+    numbers = amounts.has_digits.all() and amounts.decimal_marks() and not amounts.units
+    return not (numbers or is_marker(texts).any())
+
+
+def _target_values(target: Any) -> Sequence[Any]:
     if isinstance(target, pd.DataFrame):
         return [column for _, column in target.items()]
     if np.ndim(target) == 2:
         return [column for _, column in pd.DataFrame(target).add_prefix("target_").items()]
-    names = names_in(target)
-    return names if names and np.shape(target) != (train.shape[0],) else [target]
+    return [target]
+
+
+def _targets(
+    columns: Sequence[pd.Series], task: str | None, scoring: Scoring | None
+) -> tuple[tuple[Target, ...], Scoring]:
+    """The targets, and the metric that was given or else their task's."""
+    targets = tuple(
+        make_target(column, task, scoring.tasks if scoring else None) for column in columns
+    )
+    if task is None and scoring is None and len(targets) > 1 and not _all_binary(targets):
+        targets = tuple(make_target(column, "regression", None) for column in columns)
+    scoring = scoring or find_metric(DEFAULT_METRIC[targets[0].task])
+    return suit_metric(targets, scoring), scoring
+
+
+def _fold_name(cv: Any) -> list[Hashable]:
+    return [cv] if isinstance(cv, str) and not names_a_file(cv) else []
+
+
+def _fold_values(cv: Any, train: Table) -> list[pd.Series]:
+    """A fold for each row, if that is what ``cv=`` holds."""
+    by_row = isinstance(cv, pd.Series | np.ndarray | list) and len(cv) == train.shape[0]
+    return [pd.Series(np.asarray(cv))] if by_row and np.isscalar(next(iter(cv))) else []
 
 
 def _copies_of(targets: Sequence[pd.Series], train: Table) -> list[Hashable]:
-    """Columns that would give away a target that was passed as values: by name, or by being it."""
+    """The columns that an option was given as values: by their name, or by those values."""
     if not isinstance(train, pd.DataFrame):
         return []
 
@@ -116,7 +198,10 @@ def _copies_of(targets: Sequence[pd.Series], train: Table) -> list[Hashable]:
     ]
 
 
-def _ids(train: Table, test: Table | None, id: Any) -> tuple[pd.Index, pd.Index | None]:
+def _ids(
+    train: Table, test: Table | None, id: Any, *, may_repeat: bool
+) -> tuple[pd.Index, pd.Index | None]:
+    """Both tables' ids. An id that is also the group may repeat, and then names no rows."""
     own, theirs = id if isinstance(id, tuple) and len(id) == 2 else (id, None)
     if isinstance(id, str | int) and test is not None:
         theirs = id
@@ -125,11 +210,13 @@ def _ids(train: Table, test: Table | None, id: Any) -> tuple[pd.Index, pd.Index 
             own = None
     ids: pd.Index = pd.RangeIndex(train.shape[0])
     if own is not None:
-        ids = check_ids(column_for(train, own, "id"), "The training table")
+        column = column_for(train, own, "id")
+        ids = ids if may_repeat and not column.is_unique else check_ids(column, _TRAIN)
     if theirs is not None and test is not None:
-        return ids, check_ids(column_for(test, theirs, "id", "test table"), "The test table")
+        column = column_for(test, theirs, "id", "test table")
+        return ids, None if may_repeat and not column.is_unique else check_ids(column, _TEST)
     if isinstance(test, pd.DataFrame) and test.index.name is not None and test.index.is_unique:
-        return ids, check_ids(test.index, "The test table")
+        return ids, check_ids(test.index, _TEST)
     return ids, None
 
 
@@ -193,6 +280,61 @@ def _groups(column: pd.Series) -> tuple[Rows, pd.Index]:
         )
     codes, names = pd.factorize(column, sort=True)
     return codes, as_text(names)
+
+
+def _times(column: pd.Series, options: ColumnTypes) -> Rows:
+    """Each row's place in time, from what ``time=`` gives."""
+    if is_text(column):
+        table, _ = with_types(column.to_frame(), None, replace(options, keep_raw=()), _TRAIN)
+        column = table.iloc[:, 0]
+    ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.ordered
+    if not (ordered or holds_dates(column) or column.dtype.kind == "m"):
+        numbers = pd.to_numeric(column.astype(object), errors="coerce")
+        if numbers.count() < column.count():
+            raise KstackError(
+                f"time= (--time) takes dates or numbers, and {column.name!r} holds "
+                f"{some(column[numbers.isna()].dropna().unique(), 3)}. Convert it, or name another."
+            )
+        column = numbers
+    if column.hasnans:
+        raise KstackError(
+            f"time= (--time) is missing in rows {some(column.index[column.isna()])}. Fill it in, "
+            "or drop those rows."
+        )
+    if column.nunique() < 2:
+        raise KstackError(f"time= (--time) is {column.iloc[0]} in every row. Name another column.")
+    return time_ranks(column)
+
+
+def _compared_with_test(problem: Problem, test: Table | None, *, choose_folds: bool) -> Problem:
+    """The problem with its `Shift`, and with times or groups that imitate it, if that is wanted."""
+    if test is None or sparse.issparse(problem.X):
+        return problem
+    X, X_test = pd.DataFrame(problem.X, copy=False), pd.DataFrame(problem.X_test, copy=False)
+    X_test = _with_new_levels(X_test, test)
+    shift = Shift(unusable_columns(X, X_test))
+    if not choose_folds:
+        return replace(problem, shift=shift)
+    if problem.id_parts and problem.test_ids is not None:
+        X, X_test = problem.with_id_parts[0], _with_new_levels(problem.with_id_parts[1], test)
+    later = later_column(X, X_test)
+    if entities := entity_column(X, X_test, later):
+        groups, names = _groups(pd.Series(entities.codes))
+        shift = replace(shift, entity=entities.name)
+        return replace(problem, shift=shift, groups=groups, group_names=names)
+    if later:
+        return replace(problem, shift=replace(shift, time=later.name), times=later.codes)
+    return replace(problem, shift=shift)
+
+
+def _with_new_levels(X_test: Table, test: Table) -> pd.DataFrame:
+    """The test features, with the levels that became missing in the training categories."""
+    restored: pd.DataFrame = X_test.copy(deep=False)
+    for name in X_test.columns[X_test.dtypes == "category"]:
+        if (given := column_named(test, name)) is not None:
+            known = X_test[name].astype(object)
+            restored[name] = known.where(known.notna(), given.to_numpy(object))
+    return restored
 
 
 def check_weights(column: pd.Series) -> Array:

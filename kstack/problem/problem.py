@@ -1,19 +1,26 @@
 """The `Problem`: what the user's tables say, and how predictions for them are scored."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kstack.messages import KstackError, count, some
-from kstack.problem.columns import column_named, names_in, without
+from kstack.problem.column_types import ColumnTypes
+from kstack.problem.columns import column_for, column_named, names_in, without
+from kstack.problem.id_parts import IdParts
 from kstack.problem.ids import check_ids, locate, text_of
 from kstack.problem.metrics import Scoring
-from kstack.problem.tables import align, as_table, take
+from kstack.problem.shift import Shift
+from kstack.problem.tables import align, as_table, parsing_like, take, with_types
 from kstack.problem.target import Target
 from kstack.problem.types import Array, Rows, Table, Task
+
+# Constants and not factories, so that they also serve a saved stack that lacks these fields.
+_NO_TYPES, _NO_SHIFT = ColumnTypes(), Shift()
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,19 +39,37 @@ class Problem:
     groups: Rows | None
     group_names: pd.Index | None
     weights: Array | None
-    #: The fold column, where ``cv=`` names one.
-    fold_column: pd.Series | None
     #: The columns that were named for a role, and so are never features.
     reserved: tuple[Hashable, ...]
     #: False in a loaded stack, whose ``X`` is only a specimen of the training table.
     has_features: bool = True
+    types: ColumnTypes = _NO_TYPES
+    shift: Shift = _NO_SHIFT
+    #: Each row's place in time, where the folds run forward by a column.
+    times: Rows | None = None
+    #: The columns that a ``cv=`` has named.
+    fold_columns: pd.DataFrame | None = None
+    id_parts: IdParts | None = None
+    #: The test table's columns that are not features, which a sample submission may repeat.
+    test_keys: pd.DataFrame | None = None
+    #: Whether the user has named the positive class, so that no column's name overrides it.
+    has_pos_label: bool = False
 
     def __str__(self) -> str:
-        task = f"{len(self.targets[0].labels)} classes" if self.task == "multiclass" else self.task
+        return self.describe()
+
+    def describe(self, metric_source: str = "") -> str:
+        """The target, the task, the metric with a remark on where it is from, and the sizes."""
+        task: str = self.task
+        if self.task == "multiclass":
+            task += f", {len(self.targets[0].labels)} classes"
+        elif self.task == "binary":
+            positive = dict.fromkeys(text_of(target.labels[1]) for target in self.targets)
+            task += f", positive class {some(positive, 3)}"
+        metric = f"{self.metric.name} ({metric_source})" if metric_source else self.metric.name
         test = "" if self.X_test is None else f" and {self.X_test.shape[0]:,} test"
         return (
-            f"{some([target.name for target in self.targets], 3)} "
-            f"({'multiclass, ' * (self.task == 'multiclass')}{task}) by {self.metric.name}; "
+            f"{some([target.name for target in self.targets], 3)} ({task}) by {metric}; "
             f"{self.n_rows:,} training{test} rows, {count(self.X.shape[1], 'feature')}"
         )
 
@@ -101,20 +126,78 @@ class Problem:
         pairs = zip(self.targets, self.by_target(said), strict=True)
         return float(np.mean([self.metric.measure(t, t.y[rows], own, weights) for t, own in pairs]))
 
-    def own_tables(self, train: Any, test: Any) -> tuple[Table, Table | None]:
-        """Check a member's own tables, and line up their rows with the stack's."""
-        X = self._own_table(train, self.ids, self.n_rows, "Its training table")
+    def uses_id_parts(self, features: Sequence[Hashable] | None) -> bool:
+        """Whether a member's ``features`` name any part of the id."""
+        return bool(
+            self.id_parts and features and not set(features).isdisjoint(self.id_parts.names)
+        )
+
+    @cached_property
+    def with_id_parts(self) -> tuple[Table, Table | None]:
+        """The training and test tables, followed by the parts of their ids."""
+        assert self.id_parts is not None
+        X = pd.concat([self.X, self.id_parts.table(self.ids[: len(self.X)])], axis=1)
         if self.X_test is None:
             return X, None
-        if test is None:
-            raise KstackError("The stack has test rows, so pass data=(X, X_test).")
-        where = "Its test table"
-        X_test = self._own_table(test, self.test_ids, self.X_test.shape[0], where)
-        return X, align(X_test, X, where)
+        if self.test_ids is None:
+            raise KstackError(
+                f"The rows to predict lack the id column {self.ids.name!r}, which some members "
+                "learn from. Add it."
+            )
+        return X, pd.concat([self.X_test, self.id_parts.table(self.test_ids)], axis=1)
 
-    def _own_table(self, source: Any, ids: pd.Index | None, n_rows: int, where: str) -> Table:
+    def with_fold_column(self, name: str) -> "Problem":
+        """The problem with a column set aside to hold folds, if it is still a feature."""
+        if (
+            not isinstance(self.X, pd.DataFrame)
+            or column_named(self.fold_columns, name) is not None
+        ):
+            return self
+        column = column_for(self.X, name, "cv")
+        reserved = [column.name]
+        return replace(
+            self,
+            X=without(self.X, reserved),
+            X_test=without(self.X_test, reserved),
+            reserved=(*self.reserved, *reserved),
+            fold_columns=pd.concat([self.fold_columns, column], axis=1),
+        )
+
+    def with_test(self, source: Any, where: str, *, for_submission: bool = False) -> "Problem":
+        """The problem with other test rows."""
+        name = (self.ids if self.test_ids is None else self.test_ids).name
+        table = as_table(source, where, parsing_like(self.X, self.types, names_in(name)))
+        column, ids = None if name is None else column_named(table, name), None
+        if column is not None:
+            ids = check_ids(column, where) if for_submission else pd.Index(column)
+        elif for_submission and name in self.reserved:
+            raise KstackError(f"{where} lacks the id column {name!r}, which the submission needs.")
+        keys = other_columns(table, self.X, self.targets) if for_submission else None
+        return replace(
+            self, X_test=self.features_of(table, self.X, where), test_ids=ids, test_keys=keys
+        )
+
+    def features_of(self, table: Table, like: Table, where: str) -> Table:
+        """More rows, with the columns and types of ``like``, a selection of the features."""
+        return align(without(table, self.reserved, self.X), like, self.types, where)
+
+    def own_tables(self, train: Any, test: Any) -> tuple[Table, Table | None]:
+        """Check a member's own tables, and line up their rows with the stack's."""
+        types, where = replace(self.types, columns={}), "Its test table"
+        X = self._own_table(train, None, self.ids, self.n_rows, "Its training table")
+        X_test = None
+        if self.X_test is not None:
+            if test is None:
+                raise KstackError("The stack has test rows, so pass data=(X, X_test).")
+            X_test = self._own_table(test, X, self.test_ids, self.n_test, where)
+        X, types = with_types(X, X_test, types, "Its training table")
+        return X, None if X_test is None else align(X_test, X, types, where)
+
+    def _own_table(
+        self, source: Any, like: Table, ids: pd.Index | None, n_rows: int, where: str
+    ) -> Table:
         id_name = names_in(None if ids is None else ids.name)
-        table = as_table(source, where, verbatim=id_name)
+        table = as_table(source, where, parsing_like(like, self.types, id_name))
         own_ids = column_named(table, id_name[0]) if id_name else None
         if ids is not None and own_ids is not None:
             rows = locate(ids, check_ids(own_ids, where))
@@ -126,7 +209,14 @@ class Problem:
                 f"{where} has {count(table.shape[0], 'row')} and the stack's has {n_rows:,}. "
                 "data= takes the same rows, in the same order or with the id column."
             )
-        return without(table, self.reserved)
+        return without(table, self.reserved, self.X)
+
+
+def other_columns(test: Table, X: Table, targets: Sequence[Target]) -> pd.DataFrame | None:
+    """A test table's columns that are neither features nor targets."""
+    if not isinstance(test, pd.DataFrame) or not isinstance(X, pd.DataFrame):
+        return None
+    return pd.DataFrame(without(test, [*X.columns, *(target.name for target in targets)]))
 
 
 def side_by_side(by_target: Sequence[Array]) -> Array:

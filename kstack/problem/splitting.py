@@ -2,30 +2,50 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import sha256
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kstack.messages import KstackError, count, some
-from kstack.problem.columns import column_for
+from kstack.problem.columns import column_for, column_named
+from kstack.problem.files import PARQUET
 from kstack.problem.folds import Folds
 from kstack.problem.ids import as_text
 from kstack.problem.problem import Problem
+from kstack.problem.tables import take
 from kstack.problem.types import Array, Rows, Split
 
-_FRESH_SPLITS = 5
+_DEFAULT_SPLITS = 5
+
+
+def names_a_file(cv: Any) -> bool:
+    """Whether ``cv=`` is the path of a prediction file, and not a column's name."""
+    return isinstance(cv, Path) or (isinstance(cv, str) and cv.lower().endswith(PARQUET))
 
 
 def make_folds(cv: Any, problem: Problem, seed: int) -> Folds:
     """The folds for what was passed as ``cv=``. A splitter is asked once, here."""
-    never = None
-    if isinstance(cv, Integral):
-        splits = _k_fold(int(cv), problem, np.arange(problem.n_rows), seed)
+    never, times = None, problem.times
+    rows = np.arange(problem.n_rows) if times is None else times.argsort(kind="stable")
+    if cv is None or isinstance(cv, Integral):
+        n_splits = _DEFAULT_SPLITS if cv is None else int(cv)
+        if n_splits < 2:
+            raise KstackError(
+                f"cv={cv} is too few folds. For a single holdout, use run(mode='blending')."
+            )
+        if times is None:
+            splits = _k_fold(n_splits, problem, rows, seed)
+        else:
+            splits = _forward(n_splits, problem, rows, times)
+    elif isinstance(cv, Folds) or hasattr(cv, "test_fold"):  # They name rows by position.
+        splits = _ask(cv, replace(problem, times=None), np.arange(problem.n_rows))
     elif hasattr(cv, "split") and not isinstance(cv, str):
-        splits = _ask(cv, problem, np.arange(problem.n_rows))
+        splits = _ask(cv, problem, rows)
     elif not isinstance(cv, str) and not hasattr(cv, "__iter__"):
         raise KstackError(
             f"cv={cv!r} is not a number of folds, a splitter, a list of (train, valid) pairs "
@@ -42,7 +62,7 @@ def make_folds(cv: Any, problem: Problem, seed: int) -> Folds:
     checked = tuple(_check(split, number, problem) for number, split in enumerate(splits))
     if isinstance(cv, Folds):  # It has checked the number of rows, and may know their times.
         return cv
-    return Folds(checked, problem.n_rows, never)
+    return Folds(checked, problem.n_rows, never, times)
 
 
 def folds_above(
@@ -68,14 +88,16 @@ def folds_above(
             "level on. Use a larger holdout, more splits or fewer levels."
         )
     if below.forward:
-        splits = _forward(n_splits or _FRESH_SPLITS, problem, below.in_time_order(rows))
+        splits = _forward(
+            n_splits or _DEFAULT_SPLITS, problem, below.in_time_order(rows), below.times
+        )
     else:
         strata = problem.strata
         most = len(units) if strata is None else min(len(units), np.bincount(strata[rows]).max())
         if problem.has_ids and not covered.all():
             # So that blending gives the same stack in any row order, as its holdout does.
             rows = rows[_hashes(problem.ids[rows]).argsort(kind="stable")]
-        splits = _k_fold(n_splits or max(2, min(_FRESH_SPLITS, most)), problem, rows, seed)
+        splits = _k_fold(n_splits or max(2, min(_DEFAULT_SPLITS, most)), problem, rows, seed)
     return Folds(tuple(splits), below.n_rows, times=below.times)
 
 
@@ -94,7 +116,8 @@ def holdout_folds(folds: Folds, problem: Problem, share: float) -> Folds:
     everything = np.arange(problem.n_rows)
     rows = np.delete(everything, [] if folds.never_validated is None else folds.never_validated)
     if folds.forward:
-        held = first_share(folds.in_time_order(rows)[::-1], share, problem.groups)
+        whole = folds.times if problem.groups is None else problem.groups
+        held = first_share(folds.in_time_order(rows)[::-1], share, whole)
     elif problem.groups is not None:
         order = _hashes(problem.group_names)[problem.groups[rows]].argsort(kind="stable")
         held = first_share(rows[order], share, problem.groups)
@@ -137,17 +160,40 @@ def _k_fold(n_splits: int, problem: Problem, rows: Rows, seed: int) -> list[Spli
     return [split for split in splits if len(split[1])]
 
 
-def _forward(n_splits: int, problem: Problem, rows: Rows) -> list[Split]:
-    units = (
-        np.arange(len(rows)) if problem.groups is None else pd.factorize(problem.groups[rows])[0]
-    )
-    distinct = np.unique(units)
-    blocks = np.array_split(distinct, min(n_splits + 1, len(distinct)))[1:]
-    return [(rows[units < block[0]], rows[np.isin(units, block)]) for block in blocks]
+def _forward(n_splits: int, problem: Problem, rows: Rows, times: Rows | None) -> list[Split]:
+    """Blocks of some rows in time order. Each but the first is validated on those before it."""
+    if problem.groups is None:
+        blocks = _block_numbers(len(rows), n_splits + 1)
+        if times is not None and times[rows[0]] < times[rows[-1]]:
+            # Rows of one time stay together, in the block of the middle one.
+            own = times[rows]
+            first, end = own.searchsorted(own, "left"), own.searchsorted(own, "right")
+            blocks = blocks[(first + end - 1) // 2]
+    else:
+        groups, distinct = pd.factorize(problem.groups[rows])
+        blocks = _block_numbers(len(distinct), n_splits + 1)[groups]
+    splits = [(rows[blocks < k], rows[blocks == k]) for k in np.unique(blocks)[1:]]
+    if times is not None and problem.groups is not None:
+        # A group may go on after the next has begun, and those rows are the validation's future.
+        splits = [(train[times[train] < times[valid].min()], valid) for train, valid in splits]
+        splits = [(train, valid) for train, valid in splits if len(train)]
+        if not splits:
+            raise KstackError(
+                "All groups begin at the same time, so no folds can both run forward and keep "
+                "groups whole. Pass time= (--time) or groups= (--groups), but not both."
+            )
+    return splits
+
+
+def _block_numbers(size: int, n_blocks: int) -> Rows:
+    lengths = [len(block) for block in np.array_split(np.arange(size), n_blocks)]
+    return np.repeat(np.arange(n_blocks), lengths)
 
 
 def _ask(splitter: Any, problem: Problem, rows: Rows) -> list[Split]:
-    X = problem.X if len(rows) == problem.n_rows else rows
+    X: Any = rows
+    if len(rows) == problem.n_rows:
+        X = problem.X if problem.times is None else take(problem.X, rows)
     ys = [target.y[rows] for target in problem.targets]
     groups = None if problem.groups is None else problem.groups[rows]
     try:
@@ -163,8 +209,8 @@ def _ask(splitter: Any, problem: Problem, rows: Rows) -> list[Split]:
 
 
 def _from_column(given: Any, problem: Problem) -> tuple[list[Split], Rows]:
-    column = problem.fold_column
-    if not isinstance(given, str) or column is None or given.lower() != str(column.name).lower():
+    column = column_named(problem.fold_columns, given) if isinstance(given, str) else None
+    if column is None:
         column = column_for(problem.X, given if isinstance(given, str) else np.asarray(given), "cv")
     if column.hasnans:
         raise KstackError(

@@ -1,37 +1,34 @@
 """Feature tables: frames, arrays and sparse matrices behind one set of operations."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from kstack.messages import KstackError, count, notice, some, suggest
-from kstack.problem.files import find_column, read_table
+from kstack.messages import KstackError, count, some, suggest
+from kstack.problem.column_types import ColumnTypes
+from kstack.problem.delimited import Parsing, is_text
+from kstack.problem.files import match_columns, read_table
 from kstack.problem.ids import text_of, texts_of
 from kstack.problem.types import Rows, Table
 
-#: Text that models would read as quantities, if the whole column were like it.
-_QUANTITIES = {
-    "numbers": r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?",
-    "dates": r"\d{4}-\d\d-\d\d(?:[T ].*)?",
-}
-_OTHER_DATE = r"(?:\d\d?[-./]\d\d?[-./]\d{4}|\d{4}[./]\d\d?[./]\d\d?)(?: .*)?"
 
-
-def as_table(source: Any, where: str, **reading: Any) -> Table:
+def as_table(source: Any, where: str, parsing: Parsing | None = None) -> Table:
     """A table of our own, which later edits to ``source`` do not reach."""
     table: Table
     if isinstance(source, str | os.PathLike):
-        table = read_table(source, **reading)
+        table = read_table(source, parsing)
     elif isinstance(source, pd.DataFrame):
         table = source.copy()
     elif sparse.issparse(source):
         table = sparse.csr_matrix(source, copy=True)
     elif hasattr(source, "to_pandas"):
         table = source.to_pandas()
+    elif hasattr(source, "collect_schema"):  # A Polars LazyFrame.
+        table = source.collect().to_pandas()
     else:
         table = np.array(source)
         if table.ndim != 2:
@@ -49,41 +46,39 @@ def as_table(source: Any, where: str, **reading: Any) -> Table:
     return table
 
 
-def text_columns(table: Table) -> list[Hashable]:
-    """The columns that hold strings."""
-    if not isinstance(table, pd.DataFrame):
-        return []
-    return [name for name, column in table.items() if pd.api.types.infer_dtype(column) == "string"]
+def parsing_like(like: Table, types: ColumnTypes, ids: Collection[Hashable] = ()) -> Parsing:
+    """How to read a further file, so that the text of the training table ``like`` is text in it."""
+    text: dict[Hashable, Collection[str]] = {}
+    if isinstance(like, pd.DataFrame):
+        for name in like.columns[[dtype.kind == "O" for dtype in like.dtypes]]:
+            column = like[name]
+            if is_text(pd.Series(column.cat.categories) if column.dtype == "category" else column):
+                text[name] = types.levels_like_missing(column)
+    return Parsing(verbatim=ids, text=text, raw=types.keep_raw, decimal=types.decimal)
 
 
-def point_out_odd_text(train: Table, test: Table | None) -> None:
-    """Say where stray text, or the way that dates are written, hides a quantity from the models."""
-    for name in text_columns(train):
-        halves = [table[name].dropna() for table in (train, test) if table is not None]
-        halves = [half for half in halves if len(half)]
-        start = pd.concat([half.iloc[:100] for half in halves] or [pd.Series()]).astype(str)
-        if len(start) and start.str.fullmatch(_OTHER_DATE).all():
-            notice(
-                f"Column {name!r} holds dates like {start.iloc[0]!r}, which models take for "
-                "categories. Write them as 2024-12-31, or convert them with pandas.to_datetime."
-            )
-        for what, pattern in _QUANTITIES.items():
-            if not start.str.fullmatch(pattern).any():
-                continue
-            distinct = [pd.Series(half.unique()).astype(str) for half in halves]
-            odd = [values[~values.str.fullmatch(pattern)] for values in distinct]
-            few = any(
-                len(own) < 0.1 * len(values) for own, values in zip(odd, distinct, strict=True)
-            )
-            if few and len(examples := pd.concat(odd).unique()):
-                notice(
-                    f"Column {name!r} holds {what}, but also text ({some(examples, 3)}), so models "
-                    f"cannot read it as {what}. If that is not meant, mend or empty those cells."
-                )
+def with_types(
+    train: Table,
+    test: Table | None,
+    options: ColumnTypes,
+    where: str,
+    skip: Collection[Hashable] = (),
+) -> tuple[Table, ColumnTypes]:
+    """A training table converted to its types, and those types. ``test`` helps to find them."""
+    if not isinstance(train, pd.DataFrame):
+        return train, options
+    names = [
+        name for name, dtype in train.dtypes.items() if dtype.kind in "OM" and name not in skip
+    ]
+    test_columns = {}
+    if isinstance(test, pd.DataFrame):
+        test_columns = {name: test[own] for name, own in match_columns(names, test).items()}
+    types = options.inferred(train[names], test_columns)
+    return types.convert(train, where), types
 
 
-def align(table: Table, like: Table, where: str) -> Table:
-    """Give ``table`` the columns of ``like``: the same names, order and categories."""
+def align(table: Table, like: Table, types: ColumnTypes, where: str) -> Table:
+    """Give ``table`` the columns of ``like``: the same names, order, types and categories."""
     if not isinstance(like, pd.DataFrame) or not isinstance(table, pd.DataFrame):
         if table.shape[1] != like.shape[1]:
             raise KstackError(
@@ -96,14 +91,14 @@ def align(table: Table, like: Table, where: str) -> Table:
         if not isinstance(like, pd.DataFrame):
             return dense
         table = pd.DataFrame(dense, columns=like.columns).infer_objects()
-    spare = [name for name in table.columns if name not in like.columns]
-    found = {name: name if name in table else find_column(spare, name) for name in like.columns}
-    if missing := [name for name, own in found.items() if own is None]:
+    found = match_columns(like.columns, table.columns)
+    if missing := [name for name in like.columns if name not in found]:
         raise KstackError(
             f"{where} lacks {count(len(missing), 'column')} of the training table: "
             f"{some(missing, 10)}. Drop them from the training table, or add them there."
         )
     table = table[list(found.values())].set_axis(like.columns, axis=1).reset_index(drop=True)
+    table = types.convert(table, where, like)
     for name, model in like.items():
         # Unordered categoricals compare equal whatever their order, though their codes differ.
         if table[name].dtype != model.dtype or model.dtype == "category":
@@ -115,7 +110,7 @@ def _cast(column: pd.Series, like: pd.Series, where: str) -> pd.Series:
     if isinstance(like.dtype, pd.CategoricalDtype):
         codes = recode(column, pd.Index([text_of(level) for level in like.dtype.categories]))
         return pd.Series(pd.Categorical.from_codes(codes, dtype=like.dtype))
-    if pd.api.types.infer_dtype(like) == "string":
+    if is_text(like):
         return column.astype(object).map(text_of, na_action="ignore").astype(like.dtype)
     if like.dtype.kind not in "biufM" or column.dtype.kind == like.dtype.kind:
         return column

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import LogisticRegression
 
-from kstack import KstackError, Model
+from kstack import KstackError, Model, Stack
 from tests.helpers import booster, fit_one, numeric, quiet_stack
 
 
@@ -85,7 +85,7 @@ def spoil(column, row, value):
         (lambda t: t.assign(y=1), None, {}, "is 1 in every row"),
         (lambda t: pd.concat([t, t[["a"]]], axis=1), None, {}, "several columns called a"),
         (None, lambda t: t.drop(columns="b"), {}, "lacks 1 column of the training table: b"),
-        (None, lambda t: t.assign(b="x"), {}, "'b' holds numbers in the training table"),
+        (None, lambda t: t.assign(b="x"), {}, "'b' holds numbers, but the test table has 'x'"),
         (None, None, {"target": "yy"}, "Did you mean 'y'"),
         (None, None, {"target": [0, 1]}, "one value for each row"),
         (None, None, {"target": pd.Series(range(120))[::-1]}, "in another order"),
@@ -108,3 +108,34 @@ def test_a_target_passed_as_values_does_not_stay_among_the_features():
     train = X.assign(price=y)
     for target in (np.log1p(train["price"]), train["price"].to_numpy()):
         assert list(quiet_stack(train, target=target).features(1)[0]) == list("abcd")
+
+
+def test_texts_given_as_values_are_not_taken_for_column_names():
+    X, y, _ = numeric()
+    stack = quiet_stack(X, target=list(np.take(list("ab"), y)), groups=list("ABCDEF") * 20)
+    assert list(stack.features(1)[0]) == list("abcd")
+
+
+def test_an_exact_name_wins_over_another_letter_case():
+    X, y, X_test = (one.rename(columns={"d": "y"}) if one.ndim == 2 else one for one in numeric())
+    X.assign(Y=y).to_csv("train.csv", index=False)
+    X_test.to_csv("test.csv", index=False)
+    pd.DataFrame({"id": range(30), "Y": 0.5}).to_csv("sample_submission.csv", index=False)
+    for stack in (
+        quiet_stack(X.assign(Y=y), X_test, target="Y"),
+        Stack.from_folder(".", cache=None),
+    ):
+        assert [list(table) for table in stack.features(1)] == [list("abcy")] * 2
+        stack.add_level([LogisticRegression()]).run(keep_models=True)
+        assert_allclose(stack.predict_proba(X_test)[:, 1], stack.final.test)
+
+
+def test_a_fold_column_is_never_a_feature():
+    X, y, X_test = numeric()
+    train, test = X.assign(fold=np.arange(120) % 3), X_test.assign(fold=0)
+    expected = fit_one(LogisticRegression(), X, y, cv=train["fold"].to_numpy()).oof
+    assert_array_equal(fit_one(LogisticRegression(), train, y, cv=train["fold"]).oof, expected)
+    stack = quiet_stack(train, test, target=y).add_level({"m": LogisticRegression()}).run()
+    for _ in range(2):
+        stack.add_level({"m": LogisticRegression()}, cv="fold")
+    assert_array_equal(stack.run()["m"].oof, expected)
