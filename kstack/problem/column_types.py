@@ -140,7 +140,7 @@ def _quantity_type(column: pd.Series, test: pd.Series | None) -> Numbers | Dates
     if column.dtype == "category":
         return None
     if column.dtype.kind == "M" or pd.api.types.infer_dtype(column) in ("date", "datetime"):
-        return _date_type(_sample(column), test)
+        return _date_type(_sample(column), column, test)
     if not is_text(column):
         return None
     texts = _sample(column)
@@ -149,12 +149,12 @@ def _quantity_type(column: pd.Series, test: pd.Series | None) -> Numbers | Dates
     start = start[~is_marker(start)]
     if not start.str.contains(r"\d").any():
         return None
-    if DateTexts(start).share_like_dates > 0 and (dates := _date_type(texts, test)):
+    if DateTexts(start).share_like_dates > 0 and (dates := _date_type(texts, column, test)):
         return dates
     return _number_type(texts, column) if Amounts(start).has_digits.any() else None
 
 
-def _date_type(texts: pd.Series, test: pd.Series | None) -> Dates | None:
+def _date_type(texts: pd.Series, column: pd.Series, test: pd.Series | None) -> Dates | None:
     texts = texts[~is_marker(texts)].reset_index(drop=True)
     if texts.empty or (dates := DateTexts(texts)).share_like_dates < 0.9:
         return None
@@ -171,7 +171,7 @@ def _date_type(texts: pd.Series, test: pd.Series | None) -> Dates | None:
         orders[0] if len(orders) == 1 else None,
         dates.mean_year(next(iter(orders), None)),
         local=len(offsets) > 1 and not in_utc,
-        markers=frozenset(unread) if _are_few(len(unread), len(texts)) else frozenset(),
+        markers=frozenset(unread) if _are_strays(unread, texts, column) else frozenset(),
     )
 
 
@@ -183,7 +183,7 @@ def _number_type(texts: pd.Series, column: pd.Series) -> Numbers | None:
     values = amounts.values(next(iter(marks), "."))
     # Leading zeros mark a code.
     unread = texts[np.isnan(values) | texts.str.match(r"0\d")]
-    if len(unread) and not _are_few(len(unread), len(texts)):
+    if len(unread) and not _are_strays(unread, texts, column):
         if amounts.has_digits.all() and len(texts) > MANY_VALUES and 1 < len(amounts.units) <= 5:
             notice(
                 f"Column {column.name!r} has several units ({some(amounts.units)}), so it is read "
@@ -206,7 +206,7 @@ def _categories(column: pd.Series) -> Categories:
         alike = levels[levels.map(_folded).duplicated(keep=False)]
         if 0 < len(alike) <= 10 and alike.str.len().min() > 2:
             notice(
-                f"Column {column.name!r} has levels that differ only in letter case or spacing "
+                f"Column {column.name!r} has levels that differ only in letter case or punctuation "
                 f"({some(sorted(alike, key=_folded))}). They count as different levels."
             )
     return Categories(levels.unique(), column.hasnans)
@@ -319,7 +319,7 @@ class _Converter:
         """A few stray texts become missing values. More mean that the column is something else."""
         strays = texts[unread]
         unknown = strays[~is_marker(strays) & ~strays.isin(markers)]
-        if len(unknown) and not _are_few(len(unknown), len(texts)):
+        if len(unknown) and not _are_strays(unknown, texts, column):
             raise KstackError(
                 f"Column {column.name!r} holds {what}, but {self.where[0].lower()}{self.where[1:]} "
                 f"has {some([repr(text) for text in unknown], 3)} in it. Write all its {what} in "
@@ -373,7 +373,7 @@ def _composed(column: pd.Series) -> pd.Series:
 
 
 def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def _factorize(column: pd.Series) -> tuple[Rows, pd.Series]:
@@ -392,8 +392,12 @@ def is_marker(texts: pd.Series) -> pd.Series:
     return texts.str.strip().str.lower().isin(_MARKERS)
 
 
-def _are_few(n_strays: int, n_distinct: int) -> bool:
-    return n_distinct > MANY_VALUES and n_strays <= max(2, n_distinct / 100)
+def _are_strays(unread: pd.Series, texts: pd.Series, column: pd.Series) -> bool:
+    """Whether some of a column's distinct ``texts`` are exceptions: few, or in very few rows."""
+    if len(unread) > max(2, len(texts) / 100):
+        return False
+    few_rows = len(column) > MANY_VALUES and column.isin(unread).sum() <= max(1, len(column) / 100)
+    return len(texts) > MANY_VALUES or bool(few_rows and len(texts) > len(unread) + 1)
 
 
 def _seldom_repeats(column: pd.Series) -> bool:

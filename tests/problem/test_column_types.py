@@ -62,6 +62,7 @@ def test_any_amounts_come_back_from_any_spelling(cents, marks, form):
         (["1,5", "3,000"], [1.5, 3]),
         (["12,34,567", "1,000"], [1234567, 1000]),
         (["1", "2", "?", "#DIV/0!"], [1, 2, np.nan, np.nan]),
+        (["1", "2"] * 20 + ["two"], [1, 2] * 20 + [np.nan]),
         (["1.5", "inf", "-"], [1.5, np.inf, np.nan]),
     ],
 )
