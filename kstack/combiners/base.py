@@ -91,15 +91,16 @@ class Combiner(ABC):
         """The target when used alone. Without a metric, the members' shape says what it is."""
         if y is None:
             raise KstackError(f"{type(self).__name__} learns from the target, so fit needs y.")
-        column, wide = pd.Series(np.asarray(y), name="y"), len(panel.shape) == 2
-        classes = wide or (
-            column[:100].nunique() <= 2
-            and column.nunique() == 2
-            and (metric is None or "binary" in metric.tasks[:1])
-        )
-        if metric is not None and metric.tasks[0] != "regression":
-            classes = True
-        target = make_target(column, None, ("binary", "multiclass") if classes else ("regression",))
+        categorical = isinstance(getattr(y, "dtype", None), pd.CategoricalDtype)
+        column = pd.Series(y if categorical else np.asarray(y), name="y")
+        if len(panel.shape) == 2:
+            task = "multiclass" if column.nunique() > 2 else None
+            target = make_target(column, task, metric.tasks if metric and task else ("binary",))
+        elif metric is not None:
+            target = make_target(column, None, metric.tasks)
+        else:
+            binary = column[:100].nunique() <= 2 and column.nunique() == 2
+            target = make_target(column, None, ("binary",) if binary else ("regression",))
         expected = (len(target.labels),) if target.task == "multiclass" else ()
         if panel.shape[1:] != expected:
             need = f"{expected[0]} columns" if expected else "one number a row (the positive class)"
@@ -125,6 +126,10 @@ class Combiner(ABC):
     def predict_panel(self, panel: Panel) -> Array:
         combined = self.combine(replace(panel, log=self.setting.log))
         return np.expm1(combined) if self.setting.log else combined
+
+    def numerics(self) -> list[str]:
+        """The entries of `numerics.VERSIONS` that its fits depend on."""
+        return ["combiners"]
 
     def output(self) -> tuple[Kind, float]:
         """The kind and threshold of what it predicts."""

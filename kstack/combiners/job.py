@@ -28,7 +28,7 @@ class CombinerJob(Job):
         return *self.oof, *self.test
 
     def kinds(self, train: Rows, valid: Rows) -> Iterable[str]:
-        return ["combiners"]
+        return self.recipe.numerics()
 
     def expected_kind(self) -> Kind:
         return self.recipe.output()[0]

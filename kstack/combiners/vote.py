@@ -16,7 +16,8 @@ from kstack.problem.types import Array, Kind
 class Vote(Combiner):
     """The class with the most weight among the members' own picks.
 
-    A tie goes to the first of the tied classes in sorted order, as in scikit-learn.
+    A tie goes to the first of the tied classes in sorted order, as in scikit-learn, or in the
+    stack's order where that differs. So the positive class never wins one.
 
     Parameters
     ----------

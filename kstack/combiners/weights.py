@@ -12,7 +12,7 @@ from kstack.combiners.base import Combiner, Setting
 from kstack.combiners.linear import Linear
 from kstack.combiners.panel import Panel
 from kstack.messages import KstackError
-from kstack.problem.decisions import decide, fit_decision
+from kstack.problem.decisions import decide, fit_decision, has_many_classes, is_fitted_for
 from kstack.problem.intake import suit_metric
 from kstack.problem.metrics import Metric, Scoring, find_metric
 from kstack.problem.target import Target
@@ -81,6 +81,13 @@ class BestWeights(Combiner):
         ):
             raise KstackError(f"The metric {self.scoring.name!r} cannot score this {task} target.")
         self.setting = replace(setting, log=self.scoring.log)
+
+    def numerics(self) -> list[str]:
+        metric, kinds = self.scoring, super().numerics()
+        decides = metric.needs == "label" and is_fitted_for(metric, self.output()[0])
+        if decides and has_many_classes(self.setting.target, metric):
+            kinds.append("decisions among many classes")
+        return kinds
 
     def learn(self, panel: Panel, y: Array, weights: Array | None) -> None:
         if weights is not None and self.metric is not None:

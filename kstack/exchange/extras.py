@@ -19,7 +19,7 @@ _TRUTH_WORDS = {"y", "target", "label", "true", "truth", "actual"}
 
 def as_target(column: pd.Series, target: Target) -> Array | None:
     """A column in the form of `Target.y`, with NaN for its gaps, if it could be the target."""
-    if target.task == "regression":
+    if target.task == "regression" and not target.on_positions:
         return as_numbers(column)
     if any(part.nunique() > len(target.labels) for part in (column.iloc[:1000], column)):
         return None
@@ -45,6 +45,9 @@ def as_numbers(column: pd.Series) -> Array | None:
 def _forms_of(target: Target) -> list[Array]:
     """The target as people save it beside their predictions."""
     y = target.y
+    if target.classes is not None and not target.is_sorted:
+        # Whoever numbers the labels may do so in sorted order.
+        return [y, np.argsort(target.sorted_order)[target.codes(y)]]
     if target.task != "regression" or y.min() < 0:
         return [y]
     return [y, np.log1p(y), *([np.log(y)] if y.min() > 0 else [])]

@@ -23,6 +23,7 @@ from kstack.problem.folds import TRAINING, VALIDATION, PackedFolds
 from kstack.problem.imported import Imported
 from kstack.problem.kinds import narrow
 from kstack.problem.problem import Problem
+from kstack.problem.target import Target
 from kstack.problem.types import Array
 
 
@@ -99,6 +100,9 @@ def _models(table: pd.DataFrame, origin: str, problem: Problem) -> dict[str, Arr
     numeric = {
         name: values for name, one in table.items() if (values := as_numbers(one)) is not None
     }
+    if target.on_positions and not numeric and len(problem.targets) == 1:
+        levels = {str(name): as_target(one, target) for name, one in table.items()}
+        numeric = {name: values for name, values in levels.items() if values is not None}
     if (
         problem.task != "regression"
         and len(problem.targets) == 1
@@ -124,17 +128,17 @@ def _models(table: pd.DataFrame, origin: str, problem: Problem) -> dict[str, Arr
     if problem.task == "binary" and not wanted and len(names) == 2:
         total = numeric[names[0]] + numeric[names[1]]
         if np.nanmax(np.abs(total - 1), initial=0) < 1e-3:
-            names = (class_columns(names, list(target.labels)) or names)[1:]
+            names = _by_class(names, target)[1:]
     if (
         problem.task == "regression"
         and target.classes is not None
         and len(names) == len(target.labels)
     ):
-        shares = np.column_stack(
-            [numeric[n] for n in class_columns(names, list(target.labels)) or names]
-        )
+        shares = np.column_stack([numeric[name] for name in _by_class(names, target)])
         if np.nanmax(np.abs(shares.sum(axis=1) - 1), initial=0) < 1e-3:
-            return {"": shares @ target.labels}  # Probabilities of ordered labels.
+            return {"": shares @ target.values}  # Probabilities of ordered labels.
+    if problem.task == "multiclass" and len(names) == len(wanted):
+        return {"": np.column_stack([numeric[name] for name in _by_class(names, target)])}
     groups = _groups(names, wanted) if wanted else {str(name): [name] for name in names}
     if not groups:
         need = f"a column for each of {some(wanted)}" if wanted else "a column of numbers"
@@ -146,6 +150,12 @@ def _models(table: pd.DataFrame, origin: str, problem: Problem) -> dict[str, Arr
         key: np.column_stack([numeric[name] for name in own]) if wanted else numeric[own[0]]
         for key, own in groups.items()
     }
+
+
+def _by_class(names: Sequence[Any], target: Target) -> list[Any]:
+    """The column of each class. Unless they are named, they are in scikit-learn's sorted order."""
+    by_name = class_columns(names, list(target.labels))
+    return by_name or [names[position] for position in np.argsort(target.sorted_order)]
 
 
 def _groups(names: Sequence[Any], wanted: Sequence[str]) -> dict[str, list[Any]]:

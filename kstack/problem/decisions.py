@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kstack.messages import KstackError
+from kstack.problem.formulas import Confusion
 from kstack.problem.metrics import Scoring
 from kstack.problem.target import Target
 from kstack.problem.types import Array, Kind
@@ -21,12 +22,15 @@ _SWEEPS = 3
 #: How many places are tried for a lone threshold, for one boundary of several, and for a metric
 #: that must be called once for each.
 _PLACES, _PLACES_EACH, _PLACES_SLOW = 4096, 256, 48
+#: The most classes whose boundaries are moved one at a time: for a built-in metric, and for one
+#: that must be called for each place. Beyond that, the search is slow and mostly fits noise.
+_MOST_CLASSES, _MOST_CLASSES_SLOW = 32, 10
 
 
 def default_decision(target: Target, threshold: float) -> Decision:
     """The threshold of the kind, equal multipliers, or cut points halfway between the labels."""
     if target.task == "regression":
-        return np.asarray((target.labels[:-1] + target.labels[1:]) / 2)
+        return np.asarray((target.values[:-1] + target.values[1:]) / 2)
     return threshold if target.task == "binary" else np.ones(len(target.labels))
 
 
@@ -73,6 +77,20 @@ def is_fitted_for(metric: Scoring, kind: Kind) -> bool:
     return kind in ("rank", "value") or (metric.decides and kind != "label")
 
 
+def has_many_classes(target: Target, metric: Scoring) -> bool:
+    """Whether the decision follows from the classes' frequencies, with no search for each class."""
+    return len(target.labels) > (_MOST_CLASSES if metric.of_table else _MOST_CLASSES_SLOW)
+
+
+def seconds_to_fit(target: Target, metric: Scoring, n_rows: int) -> float:
+    """A rough guess at the time that one decision takes under a built-in metric."""
+    if not metric.decides or target.task == "binary":
+        return 0.0
+    size = len(target.labels)
+    moves = 0 if has_many_classes(target, metric) else _SWEEPS * size
+    return moves * (2e-4 + 2e-7 * n_rows) + 3e-8 * n_rows * size
+
+
 def fit_decision(
     predicted: Array,
     y: Array,
@@ -103,7 +121,7 @@ class _Search:
     metric: Scoring
 
     def gain(self, said: Array) -> float:
-        y = self.target.labels[self.codes] if self.target.task == "regression" else self.codes
+        y = self.target.values[self.codes] if self.target.task == "regression" else self.codes
         return self.metric.gain(self.target, y, said, self.weights)
 
     def best_place(
@@ -123,17 +141,28 @@ class _Search:
         best = np.flatnonzero(gains >= gains.max() - 1e-12)
         return now if now in places[best] else float(places[best[len(best) // 2]])
 
-    def _tables(self, places: Array, score: Array, low: Any, high: Any) -> Array:
+    def _tables(self, places: Array, score: Array, low: Any, high: Any) -> Confusion:
         """The confusion table for each place, from one pass over the rows."""
-        size = len(self.target.labels)
-        cell = (np.searchsorted(places, score) * size + self.codes) * size
+        size, codes = len(self.target.labels), self.codes
+        weights = np.ones(len(codes)) if self.weights is None else self.weights
+        bins = np.searchsorted(places, score)
 
-        def running(said: Any) -> Array:
-            counts = np.bincount(cell + said, self.weights, (len(places) + 1) * size * size)
-            return counts.reshape(-1, size, size).cumsum(axis=0, dtype=float)
+        def running(columns: Any, amounts: Array, width: int) -> Array:
+            sums = np.bincount(bins * width + columns, amounts, (len(places) + 1) * width)
+            return sums.reshape(-1, width).cumsum(axis=0)
 
-        below, above = running(low), running(high)
-        return np.asarray(below[:-1] + above[-1] - above[:-1])
+        def sums_up_to_each_place(label: Any) -> tuple[Array, Array, Array]:
+            return (
+                running(label, weights, size),
+                running(codes, weights * (codes == label), size),
+                running(0, weights * (codes - label) ** 2, 1)[:, 0],
+            )
+
+        sides = zip(sums_up_to_each_place(low), sums_up_to_each_place(high), strict=True)
+        predicted, correct, error = (
+            below[:-1] + (above[-1] - above[:-1]) for below, above in sides
+        )
+        return Confusion(np.bincount(codes, weights, size), predicted, correct, error)
 
 
 def _places(score: Array, most: int) -> Array:
@@ -149,6 +178,8 @@ def _cut_points(search: _Search, values: Array, cuts: Array) -> Array:
     shares = np.bincount(search.codes, minlength=len(cuts) + 1).cumsum()[:-1] / len(values)
     starts = [cuts, np.quantile(values, shares)]
     cuts = max(starts, key=lambda start: search.gain(np.searchsorted(start, values)))
+    if has_many_classes(search.target, search.metric):
+        return cuts
     said = np.searchsorted(cuts, values)
 
     def move(k: int) -> float:
@@ -173,7 +204,8 @@ def _multipliers(search: _Search, scores: Array) -> Array:
         lead = scores[:, k] - others[np.arange(len(rival)), rival]
         return -search.best_place(lead, rival, k, -shifts[k], _PLACES_EACH)
 
-    shifts = _sweep(shifts, move)
+    if not has_many_classes(search.target, search.metric):
+        shifts = _sweep(shifts, move)
     return np.asarray(np.exp(shifts - shifts.mean()))
 
 

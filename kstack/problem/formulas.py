@@ -6,15 +6,28 @@ A score that the rows leave undefined, such as the AUC of one class, is NaN.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kstack.problem.types import Array
 
+
+class Confusion(NamedTuple):
+    """All that the metrics of labels need of a confusion table, in space linear in the classes.
+
+    The last axis runs over the classes. Any leading axes hold several tables.
+    """
+
+    true: Array
+    predicted: Array
+    correct: Array
+    #: The sum of squared distances between true and predicted class codes, with no class axis.
+    squared_error: Any
+
+
 Formula = Callable[[Array, Array, Array | None], float]
-#: A metric of labels, from confusion tables (true by predicted) along any leading axes.
-TableFormula = Callable[[Array], Any]
+TableFormula = Callable[[Confusion], Any]
 
 
 def _mean(values: Array, weights: Array | None) -> float:
@@ -67,7 +80,21 @@ def average_precision(positive: Array, score: Array, weights: Array | None) -> f
 
 
 def gini(y: Array, score: Array, weights: Array | None) -> float:
-    return 2 * auc(y, score, weights) - 1
+    """The normalised Gini coefficient of amounts, which for classes is 2 AUC - 1."""
+    if y.dtype.kind != "f":
+        return 2 * auc(y, score, weights) - 1
+    if np.ptp(y) == 0:
+        return np.nan
+    weights = np.ones(len(y)) if weights is None else weights
+    deviations = weights * (y - _mean(y, weights))
+    return float(deviations @ _ranks(score, weights) / (deviations @ _ranks(y, weights)))
+
+
+def _ranks(values: Array, weights: Array) -> Array:
+    """The weight of the rows below each value, plus half that of its ties."""
+    codes = np.unique(values, return_inverse=True)[1]
+    tied = np.bincount(codes, weights)
+    return np.asarray((tied.cumsum() - tied / 2)[codes])
 
 
 def logloss(y: Array, probability: Array, weights: Array | None) -> float:
@@ -79,9 +106,15 @@ def logloss(y: Array, probability: Array, weights: Array | None) -> float:
     return -_mean(np.log(np.clip(right, eps, 1 - eps)), weights)
 
 
-def _confusion(y: Array, label: Array, weights: Array | None) -> Array:
+def _confusion(y: Array, label: Array, weights: Array | None) -> Confusion:
     size = max(y.max(), label.max(), 1) + 1
-    return np.bincount(y * size + label, weights, size * size).reshape(size, size).astype(float)
+    weights = np.ones(len(y)) if weights is None else weights
+    return Confusion(
+        true=np.bincount(y, weights, size),
+        predicted=np.bincount(label, weights, size),
+        correct=np.bincount(y, weights * (y == label), size),
+        squared_error=weights @ (y - label) ** 2,
+    )
 
 
 def on_labels(of_table: TableFormula) -> Formula:
@@ -89,46 +122,44 @@ def on_labels(of_table: TableFormula) -> Formula:
     return lambda y, label, weights: float(of_table(_confusion(y, label, weights)))
 
 
-def _right(tables: Array) -> Array:
-    return tables.diagonal(axis1=-2, axis2=-1)
-
-
 def _mean_of_defined(values: Array) -> Any:
     return np.nansum(values, axis=-1) / (~np.isnan(values)).sum(axis=-1)
 
 
-def accuracy(tables: Array) -> Any:
-    return _right(tables).sum(axis=-1) / tables.sum(axis=(-2, -1))
+def accuracy(table: Confusion) -> Any:
+    return table.correct.sum(axis=-1) / table.true.sum()
 
 
-def balanced_accuracy(tables: Array) -> Any:
-    return _mean_of_defined(_right(tables) / tables.sum(axis=-1))
+def balanced_accuracy(table: Confusion) -> Any:
+    return _mean_of_defined(table.correct / table.true)
 
 
-def _f1_by_class(tables: Array) -> Any:
-    return 2 * _right(tables) / (tables.sum(axis=-2) + tables.sum(axis=-1))
+def _f1_by_class(table: Confusion) -> Any:
+    return 2 * table.correct / (table.predicted + table.true)
 
 
-def f1(tables: Array) -> Any:
-    return np.nan_to_num(_f1_by_class(tables)[..., 1])
+def f1(table: Confusion) -> Any:
+    return np.nan_to_num(_f1_by_class(table)[..., 1])
 
 
-def macro_f1(tables: Array) -> Any:
-    return _mean_of_defined(_f1_by_class(tables))
+def macro_f1(table: Confusion) -> Any:
+    return _mean_of_defined(_f1_by_class(table))
 
 
-def mcc(tables: Array) -> Any:
-    true, said, total = tables.sum(axis=-1), tables.sum(axis=-2), tables.sum(axis=(-2, -1))
-    spread = (total**2 - np.vecdot(true, true)) * (total**2 - np.vecdot(said, said))
-    agreement = _right(tables).sum(axis=-1) * total - np.vecdot(true, said)
+def mcc(table: Confusion) -> Any:
+    true, predicted, total = table.true, table.predicted, table.true.sum()
+    spread = (total**2 - true @ true) * (total**2 - np.vecdot(predicted, predicted))
+    agreement = table.correct.sum(axis=-1) * total - predicted @ true
     return np.where(spread > 1e-12 * total**4, agreement / np.sqrt(spread), 0.0)
 
 
-def qwk(tables: Array) -> Any:
-    steps = np.arange(tables.shape[-1])
-    cost = np.subtract.outer(steps, steps) ** 2
-    by_chance = np.vecdot(tables.sum(axis=-1) @ cost, tables.sum(axis=-2))
-    return 1 - (cost * tables).sum(axis=(-2, -1)) * tables.sum(axis=(-2, -1)) / by_chance
+def qwk(table: Confusion) -> Any:
+    true, total = table.true, table.true.sum()
+    # Counted from the commonest class, so that the sums below cancel little.
+    steps = np.arange(len(true)) - true.argmax()
+    # For each class, the squared error of predicting it for every row.
+    errors = total * steps**2 - 2 * (true @ steps) * steps + true @ steps**2
+    return 1 - table.squared_error * total / (table.predicted @ errors)
 
 
 def mean_average_precision(y: Array, top: Array, weights: Array | None) -> float:

@@ -7,7 +7,7 @@ from kstack.problem.types import Array, Kind, Need
 #: The kinds that each need of a metric takes. It refuses the others.
 TAKES: dict[Need, tuple[Kind, ...]] = {
     "probability": ("probability",),
-    "order": ("probability", "margin", "rank", "label"),
+    "order": ("probability", "margin", "rank", "label", "value"),
     "top": ("probability", "margin", "rank", "label"),
     "label": ("probability", "margin", "rank", "label", "value"),
     "value": ("value", "probability", "label"),

@@ -4,14 +4,16 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from kstack.messages import KstackError, suggest
 from kstack.problem import formulas
-from kstack.problem.target import Target
+from kstack.problem.target import ORDINAL_TASKS, RANKING_TASKS, Target
 from kstack.problem.types import Array, Need, Task
 
 _CLASSES: tuple[Task, ...] = ("binary", "multiclass")
@@ -37,6 +39,8 @@ class Metric:
     needs : {"probability", "label", "value"}
         What ``y_pred`` holds, and so what a submission holds. Probabilities are those of the
         positive class for a binary target, and otherwise a column per class in sorted order.
+        If ``func`` takes the other class for positive, as scikit-learn's do with the one that
+        sorts last, it gets ``y_true`` as 0 and 1, or else that class's probability.
     """
 
     func: Callable[..., float]
@@ -51,7 +55,7 @@ class Metric:
 
 @dataclass(frozen=True)
 class Scoring:
-    """A metric as the stack uses it. The first of ``tasks`` says how to read the target."""
+    """A metric as the stack uses it. The order of ``tasks`` says how to read the target."""
 
     name: str
     formula: formulas.Formula
@@ -73,20 +77,71 @@ class Scoring:
         # By name where it has one, since the bytecode of its formula suits only one Python.
         return (find_metric, (self.name,)) if self.built_in else super().__reduce_ex__(protocol)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        formula = state["formula"]
+        if not hasattr(formula, "source"):
+            # Saved by 0.1.0, with the wrapper's bytecode, which may be another Python's.
+            metric = state["name"]
+            if state["labelled"]:
+                func, sign = formula.__closure__[0].cell_contents, state["greater_is_better"]
+                metric = Metric(func, greater_is_better=sign, needs=state["needs"])
+            state = vars(find_metric(metric, weighted="weights" in formula.__code__.co_varnames))
+        vars(self).update(state)
+
+    def reduce_portably(self) -> Any:
+        """A way to pickle it without the bytecode of kstack's wrapper around a function.
+
+        `__reduce_ex__` cannot do this, since cache keys and studies hash what that returns.
+        """
+        if self.built_in:
+            return NotImplemented
+        metric, weighted = vars(self.formula)["source"]
+        return partial(find_metric, weighted=weighted), (metric,)
+
     def measure(self, target: Target, y: Array, said: Array, weights: Array | None) -> float:
         """Score one target. ``said`` holds predictions, or class codes if labels are needed."""
         if self.needs == "label":
             y = target.codes(y)
         else:
             said = self.convert(said)
-        if self.labelled and self.needs != "value":
-            y = target.labels[y]
-            said = target.labels[said] if self.needs == "label" else said
         # One fold may leave a score undefined. It is then NaN, which needs no warning.
         with (
             np.errstate(all="ignore") if self.built_in else warnings.catch_warnings(action="ignore")
         ):
+            if self.labelled and self.needs == "label":
+                y, said = target.labels[y], target.labels[said]
+            elif self.labelled and self.needs == "probability":
+                y, said = self._as_function_expects(target, y, said)
             return self.formula(y, said, weights)
+
+    def _as_function_expects(
+        self, target: Target, y: Array, probability: Array
+    ) -> tuple[Array, Array]:
+        """The truth and the probabilities for the user's function.
+
+        Where the positive class does not sort last, a function may name it, or take the other one
+        for positive as scikit-learn does. It gets the first form in which it prefers right answers.
+        """
+        labels = target.labels
+        if target.is_sorted:
+            return labels[y], probability
+        if target.task == "multiclass":
+            return labels[y], probability[:, target.sorted_order]
+        for truth in (labels, np.arange(2)):
+            if self._prefers_second(truth):
+                return truth[y], probability
+        return labels[y], 1 - probability if self._prefers_second(labels[::-1]) else probability
+
+    def _prefers_second(self, labels: Array) -> bool:
+        """Whether the function reads a probability as that of the second of two labels."""
+        codes = np.arange(100) % 2
+        right = np.where(codes, 0.9, 0.1) + np.linspace(-0.05, 0.05, len(codes))
+        with suppress(TypeError, ValueError, LookupError, ZeroDivisionError):
+            good, bad = (
+                self.formula(labels[codes], p, np.ones(len(p))) for p in (right, 1 - right)
+            )
+            return good > bad if self.greater_is_better else good < bad
+        return False
 
     def gain(self, target: Target, y: Array, said: Array, weights: Array | None) -> float:
         """The score with the sign that makes greater better, and the worst where undefined."""
@@ -115,7 +170,7 @@ _BUILT_IN = {
     scoring.name: scoring
     for scoring in (
         Scoring("auc", formulas.auc, "order", _CLASSES),
-        Scoring("gini", formulas.gini, "order", _CLASSES),
+        Scoring("gini", formulas.gini, "order", RANKING_TASKS),
         Scoring("average_precision", formulas.average_precision, "order", _CLASSES),
         Scoring("logloss", formulas.logloss, "probability", _CLASSES, False),
         _of_labels(formulas.accuracy, _TASKS["label"]),
@@ -123,7 +178,7 @@ _BUILT_IN = {
         _of_labels(formulas.f1, ("binary",)),
         _of_labels(formulas.macro_f1, _CLASSES),
         _of_labels(formulas.mcc, _CLASSES),
-        _of_labels(formulas.qwk, ("regression", *_CLASSES)),
+        _of_labels(formulas.qwk, ORDINAL_TASKS),
         Scoring("rmse", formulas.rmse, "value", _VALUES, False),
         Scoring("rmsle", formulas.rmsle, "value", ("regression",), False, log=True),
         Scoring("mae", formulas.mae, "value", _VALUES, False),
@@ -139,6 +194,7 @@ def find_metric(metric: str | Metric, *, weighted: bool = False) -> Scoring:
     if isinstance(metric, Metric):
         name = getattr(metric.func, "__name__", "metric").strip("<>")
         formula = _formula(name, metric.func, weighted)
+        vars(formula)["source"] = metric, weighted
         tasks = _TASKS[metric.needs]
         return Scoring(
             name,
@@ -181,6 +237,7 @@ def _from_scorer(name: str, weighted: bool) -> Scoring:
 
     signed.__signature__ = inspect.signature(func)  # type: ignore[attr-defined]
     formula = _formula(name, signed, weighted)
+    vars(formula)["source"] = name, weighted
     if func.__module__.endswith("_regression"):
         return Scoring(name, formula, "value", ("regression",), log="_log_" in name)
     needs: dict[Any, Need] = {"predict": "label", "predict_proba": "probability"}

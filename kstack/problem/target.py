@@ -1,6 +1,6 @@
 """A target column, and the task that it poses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -13,14 +13,19 @@ from kstack.problem.types import Array, Task
 
 #: With nothing else to go on, whole numbers with more distinct values than this are quantities.
 _MOST_CLASSES = 20
+#: The tasks of a metric that scores labels by their order, as qwk does.
+ORDINAL_TASKS: tuple[Task, ...] = ("regression", "binary", "multiclass")
+#: The tasks of a metric that scores amounts as well as classes, as gini does.
+RANKING_TASKS: tuple[Task, ...] = ("binary", "regression", "multiclass")
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
     """One column to predict.
 
-    ``y`` holds values for regression, and otherwise positions in ``classes``, the user's labels
-    in sorted order. A regression target has ``classes`` only where it is scored as ordered labels.
+    ``y`` holds values for regression, and otherwise positions in ``classes``, the user's labels.
+    They are sorted, unless the positive class or an ordered category says otherwise. A regression
+    target has ``classes`` only where it is scored as ordered labels.
     """
 
     name: str
@@ -34,14 +39,35 @@ class Target:
         assert self.classes is not None
         return self.classes
 
+    @property
+    def sorted_order(self) -> Array:
+        """The positions in ``classes`` that sort them, as scikit-learn does."""
+        return np.argsort(self.labels, kind="stable")
+
+    @property
+    def is_sorted(self) -> bool:
+        return bool((self.labels[:-1] < self.labels[1:]).all())
+
+    @property
+    def on_positions(self) -> bool:
+        """Whether it is a regression on ordered labels that are not rising integers."""
+        if self.task != "regression" or self.classes is None:
+            return False
+        return not (self.classes.dtype.kind in "iu" and self.is_sorted)
+
+    @property
+    def values(self) -> Array:
+        """The number that stands for each label in a regression on ordered labels."""
+        return np.arange(len(self.labels)) if self.on_positions else self.labels
+
     def codes(self, y: Array) -> Array:
         """Positions in ``classes``, also for a regression on ordered labels."""
-        return np.searchsorted(self.labels, y) if self.task == "regression" else y
+        return np.searchsorted(self.values, y) if self.task == "regression" else y
 
     def encode(self, column: pd.Series, where: str) -> Array:
         """More values of this target, in the form of ``y``."""
         _refuse_gaps(column, where)
-        if self.task == "regression":
+        if self.task == "regression" and not self.on_positions:
             return _values(column, where)
         codes = recode(column, pd.Index([text_of(label) for label in self.labels]))
         if (codes < 0).any():
@@ -49,7 +75,7 @@ class Target:
                 f"{where} has labels that {self.name!r} does not: "
                 f"{some(column[codes < 0].unique())}. Map them to {some(self.labels)}."
             )
-        return codes
+        return codes.astype(np.float64) if self.on_positions else codes
 
 
 def make_target(column: pd.Series, task: str | None, allowed: tuple[Task, ...] | None) -> Target:
@@ -57,8 +83,11 @@ def make_target(column: pd.Series, task: str | None, allowed: tuple[Task, ...] |
     name = str(column.name)
     where = f"The target {name!r}"
     _refuse_gaps(column, where)
+    if allowed == ORDINAL_TASKS:
+        return _ordinal_target(column, task)
     if task is None and allowed and allowed[0] == "regression" and column.iloc[:100].nunique() > 1:
         return Target(name, "regression", _values(column, where), None)  # No need to count values.
+    categorical = isinstance(column.dtype, pd.CategoricalDtype)
     column = _plain(column)
     n_distinct = column.nunique()
     if n_distinct < 2:
@@ -68,6 +97,10 @@ def make_target(column: pd.Series, task: str | None, allowed: tuple[Task, ...] |
 
     if task is not None:
         regression = task == "regression"
+    elif allowed == RANKING_TASKS:
+        # Three whole numbers, such as 0, 1 and 2, are more often classes than amounts.
+        amounts = n_distinct > (2 if column.dtype.kind == "f" else 3)
+        regression = amounts and column.dtype.kind in "iuf" and not categorical
     elif allowed is not None:
         regression = allowed[0] == "regression"
     else:
@@ -90,6 +123,31 @@ def make_target(column: pd.Series, task: str | None, allowed: tuple[Task, ...] |
         )
     codes, classes = pd.factorize(column, sort=True)
     return Target(name, found, codes, np.asarray(classes))
+
+
+def _ordinal_target(column: pd.Series, task: str | None) -> Target:
+    """Read a target whose labels are in the order of its categories, or else of their numbers."""
+    ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
+    if not ordered:
+        numbers = pd.to_numeric(_plain(column), errors="coerce")
+        if numbers.hasnans and column.nunique() > 2:
+            raise KstackError(
+                f"The metric scores labels by their order, and those of {column.name!r} "
+                f"({some(column.unique())}) have none. Replace them by 0, 1, 2 and so on, or make "
+                "it pd.Categorical(column, categories=[lowest, ..., highest], ordered=True)."
+            )
+        if task == "regression" or (task is None and not numbers.hasnans):
+            return make_target(column, task, ("regression",))
+    target = make_target(column, None if task == "regression" else task, ("binary", "multiclass"))
+    if target.task == "binary" and (task == "binary" or not ordered):
+        return target  # Two classes score the same in either order.
+    ranks = column.cat.codes if ordered else numbers
+    order = np.argsort(ranks.groupby(target.y).first().to_numpy(), kind="stable")
+    target = replace(target, y=np.argsort(order)[target.y], classes=target.labels[order])
+    if task == "multiclass":
+        return target
+    target = replace(target, task="regression")
+    return replace(target, y=target.values[target.y].astype(np.float64))
 
 
 def _refuse_gaps(column: pd.Series, where: str) -> None:

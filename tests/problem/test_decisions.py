@@ -1,4 +1,8 @@
 import itertools
+import textwrap
+import tracemalloc
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +14,8 @@ from scipy.special import expit, softmax
 from sklearn import metrics as sk
 from sklearn.model_selection import TimeSeriesSplit
 
-from kstack import KstackError
+from kstack import BestWeights, KstackError, Metric, autopilot
+from kstack.problem import numerics
 from tests.helpers import quiet_stack
 
 
@@ -132,3 +137,87 @@ def test_a_decision_can_be_overridden_at_submission():
 def test_a_decision_that_does_not_suit_is_refused(metric, decision, message):
     with pytest.raises(KstackError, match=message):
         stack_of(*rare(200), metric).write_submission(decision=decision)
+
+
+def many_classes(n_classes, n=2000):
+    rng = np.random.RandomState(0)
+    scores = 2 * rng.randn(n, n_classes) - np.linspace(0, 3, n_classes)
+    y = (scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
+    return softmax(scores, axis=1), np.r_[np.tile(np.arange(n_classes), 5), y[5 * n_classes :]]
+
+
+@pytest.mark.parametrize("n_classes", [32, 100])
+@pytest.mark.parametrize("metric", ["macro_f1", "balanced_accuracy", "mcc", "qwk"])
+def test_a_decision_needs_no_table_of_places_by_classes_by_classes(metric, n_classes):
+    p, y = many_classes(n_classes)
+    member = stack_of(p @ np.arange(n_classes) if metric == "qwk" else p, y, metric, cv=2)["m"]
+    tracemalloc.start()
+    try:
+        assert replace(member).decision is not None
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 6 * p.nbytes
+
+
+@pytest.mark.parametrize("task", ["multiclass", "regression"])
+def test_a_users_metric_is_called_a_few_times_among_many_classes(task):
+    calls = []
+
+    def recall(y, labels):
+        calls.append(1)
+        return sk.balanced_accuracy_score(y, labels)
+
+    p, y = many_classes(100)
+    metric = Metric(recall, greater_is_better=True, needs="label")
+    oof = p if task == "multiclass" else p @ np.arange(100)
+    assert stack_of(oof, y, metric, task=task, cv=2)["m"].score > 0
+    assert len(calls) < 50
+
+
+def test_multipliers_still_help_rare_classes_among_many():
+    p, y = many_classes(100, 8000)
+    member = stack_of(p, y, "balanced_accuracy", cv=2)["m"]
+    assert member.score > sk.balanced_accuracy_score(y, p.argmax(axis=1)) + 0.01
+
+
+DECIDING = """
+    import numpy as np
+    from scipy.special import softmax
+    from kstack import Stack
+
+    cases = {"f1": 2, "macro_f1": 12, "mcc": 4, "qwk": 12, "balanced_accuracy": 5}
+    for metric, n_classes in cases.items():
+        for weights in (None, np.random.RandomState(1).rand(500)):
+            rng = np.random.RandomState(0)
+            y = rng.randint(n_classes, size=500)
+            p = softmax(rng.randn(500, n_classes) + 2 * np.eye(n_classes)[y], axis=1)
+            p = p @ np.arange(n_classes) if metric in ("qwk", "f1") else p
+            options = {"metric": metric, "sample_weight": weights, "cv": 2, "verbose": False}
+            stack = Stack(p.reshape(500, -1), target=y, **options)
+            member = stack.add_predictions(p, name="m")["m"]
+            print(np.ravel(member.decision).tolist(), round(member.score, 12))
+"""
+
+
+def test_decisions_among_few_classes_are_those_of_the_release(release, capsys):
+    exec(textwrap.dedent(DECIDING))
+    assert capsys.readouterr().out == release.run(DECIDING)
+
+
+@pytest.mark.parametrize(("n_classes", "source"), [(32, "cached"), (33, "fitted")])
+def test_best_weights_are_fitted_again_only_among_many_classes(n_classes, source, monkeypatch):
+    p, y = many_classes(n_classes, 400)
+    stack = stack_of(p, y, "macro_f1", cv=2, cache="cache").add_level([BestWeights()])
+    with monkeypatch.context() as release:
+        release.setitem(numerics.VERSIONS, "decisions among many classes", 1)
+        stack.run()
+    assert stack.run().final.source == source
+
+
+def test_a_time_limit_keeps_time_for_the_decisions(monkeypatch):
+    p, y = many_classes(30)
+    limit = autopilot.Limit(1000, 0, report=False)
+    plain, deciding = (stack_of(p, y, metric) for metric in ("accuracy", "macro_f1"))
+    monkeypatch.setattr(autopilot, "time", SimpleNamespace(monotonic=lambda: 0))
+    assert limit.left(deciding) < limit.left(plain) - 0.1
