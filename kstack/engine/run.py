@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from math import inf
 from typing import TypeAlias
 
@@ -17,19 +18,27 @@ from kstack.engine.limits import check_memory
 from kstack.engine.session import Session
 from kstack.messages import KstackError, notice, some, suggest
 from kstack.models import planning
+from kstack.models.fitting import EstimatorJob
 from kstack.models.model import Model
 from kstack.problem.folds import Folds
 from kstack.problem.imported import flag_in_sample
 from kstack.problem.inputs import Inputs
 from kstack.problem.job import Job
+from kstack.problem.leaks import perfect_predictors
 from kstack.problem.likeness import find_copy
-from kstack.problem.predictions import Predictions, common_rows
+from kstack.problem.predictions import (
+    BUILT_ON_TUNED,
+    PERFECT,
+    TUNED,
+    TUNING_NOTES,
+    Predictions,
+    common_rows,
+)
 from kstack.problem.problem import Problem
 from kstack.problem.splitting import folds_above, holdout_folds, make_folds
 
 Jobs: TypeAlias = dict[str, Sequence[Job]]
 
-_TUNED, _ON_TUNED = "tuned: selected on these folds", "built on tuned members"
 _MODES = ("stacking", "blending")
 #: Under a time limit, the least and the most of what is left that is kept for the levels above.
 _RESERVE = (0.03, 0.4)
@@ -137,6 +146,7 @@ class Plan:
                 number, jobs, inputs, session, until, at_least_one=not (results or imports)
             )
             finished = _noting_tuning(level.finished, plan.layout[number].tuned, inputs)
+            finished = _noting_leaks(finished, jobs, inputs)
             fitted = {name: (member.oof, member.test) for name, member in finished.items()}
             for name, member in imports.items():
                 own = member.on(inputs.folds, self.problem)
@@ -191,13 +201,38 @@ def _noting_tuning(
     level: Mapping[str, Predictions], tuned: Collection[str], inputs: Inputs
 ) -> dict[str, Predictions]:
     """Mark the scores that selection has flattered, and those that are built on them."""
-    built_on = any({_TUNED, _ON_TUNED} & set(member.notes) for member in inputs.below)
+    built_on = any(note in TUNING_NOTES for member in inputs.below for note in member.notes)
     return {
-        name: replace(own, notes=(_TUNED if name in tuned else _ON_TUNED, *own.notes))
+        name: replace(own, notes=(TUNED if name in tuned else BUILT_ON_TUNED, *own.notes))
         if name in tuned or built_on
         else own
         for name, own in level.items()
     }
+
+
+def _noting_leaks(
+    level: Mapping[str, Predictions], jobs: Jobs, inputs: Inputs
+) -> dict[str, Predictions]:
+    """Name any features of a member that give the target away."""
+    below = [member.name for member in inputs.below]
+    # Members often share one table, which is then searched once.
+    found: dict[tuple[int, int], list[str]] = {}
+    marked = {}
+    for name, predictions in level.items():
+        caveats = []
+        for number, job in enumerate(jobs[name]):
+            if not isinstance(job, EstimatorJob):
+                continue
+            key = id(job.X), number
+            if key not in found:
+                stacked = inputs.expand(below, number)
+                columns = perfect_predictors(job.X, job.target, inputs.problem)
+                features = (column for column in columns if column not in stacked)
+                found[key] = [f"feature {column!r} {PERFECT}" for column in islice(features, 3)]
+            caveats += found[key]
+        caveats += predictions.caveats
+        marked[name] = replace(predictions, caveats=tuple(dict.fromkeys(caveats)))
+    return marked
 
 
 def _level_deadline(deadline: float, above: Sequence[Jobs], folds: Folds) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from kstack.messages import KstackError, count, notice, some
 from kstack.problem.folds import Folds, PackedFolds
 from kstack.problem.kinds import gaps_in
-from kstack.problem.predictions import Predictions
+from kstack.problem.predictions import PERFECT, TUNING_NOTES, Predictions
 from kstack.problem.problem import Problem
 from kstack.problem.types import Array, Kind
 
@@ -20,6 +20,7 @@ _CAVEATS = MIXED_FOLDS, UNKNOWN_FOLDS, IN_SAMPLE = (
     "folds unknown",
     "may be in-sample",
 )
+VERSION_MARK = "@"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -42,6 +43,20 @@ class Imported:
     #: What a kstack file says of itself. Empty for anything else.
     header: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    #: A short hash of a file's content, which tells it from others of the same name.
+    version: str = ""
+    #: The absolute paths of the files that it was read from.
+    files: tuple[str, ...] = ()
+
+    @property
+    def is_revision(self) -> bool:
+        """Whether it was exported beside an earlier version of the same member."""
+        return bool(self.header.get("revision"))
+
+    @property
+    def versioned_name(self) -> str:
+        suffix = f"{VERSION_MARK}{self.version}"
+        return self.name.removesuffix(suffix) + suffix
 
     @property
     def blended(self) -> bool:
@@ -78,6 +93,10 @@ class Imported:
         caveats: tuple[str, ...] = (UNKNOWN_FOLDS,)
         if self.folds is not None:
             caveats = () if self.folds.agrees_with(folds.packed) else (MIXED_FOLDS,)
+        stated = [text for text in self.header.get("caveats", ()) if isinstance(text, str)]
+        caveats += tuple(text for text in _CAVEATS if text in stated)
+        caveats += tuple(text for text in stated if text.endswith(PERFECT) and text.isprintable())
+        tuning = [note for note in TUNING_NOTES if note == self.header.get("tuning")]
         return Predictions(
             name=self.name,
             oof=oof,
@@ -87,12 +106,8 @@ class Imported:
             problem=problem,
             folds=folds,
             source="imported",
-            notes=self.notes,
-            caveats=tuple(
-                dict.fromkeys(
-                    [*caveats, *(c for c in _CAVEATS if c in self.header.get("caveats", ()))]
-                )
-            ),
+            notes=(*tuning, *self.notes),
+            caveats=tuple(dict.fromkeys(caveats)),
         )
 
 

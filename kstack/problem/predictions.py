@@ -17,6 +17,11 @@ from kstack.problem.problem import Problem, side_by_side
 from kstack.problem.splitting import folds_within
 from kstack.problem.types import Array, Kind, Rows
 
+#: The notes on a score that selection has flattered, and on those that are built on it.
+TUNING_NOTES = TUNED, BUILT_ON_TUNED = "tuned: selected on these folds", "built on tuned members"
+#: How the caveat ends that names features which give the target away.
+PERFECT = "alone predicts the target perfectly"
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Predictions:
@@ -68,7 +73,7 @@ class Predictions:
 
     @property
     def classes(self) -> Array | None:
-        """The labels in sorted order, the last being the positive class; None for regression."""
+        """The label of each column, or the negative and the positive class; None for regression."""
         return None if self.problem.task == "regression" else self.problem.targets[0].classes
 
     @cached_property
