@@ -8,7 +8,10 @@ from typing import Any
 
 from kstack import presets
 from kstack.engine.level import MemberError
+from kstack.exchange.sources import find_sources
+from kstack.exchange.versions import without_superseded
 from kstack.messages import notice
+from kstack.problem.decisions import seconds_to_fit
 from kstack.problem.imported import IN_SAMPLE
 from kstack.stack import Stack
 
@@ -27,6 +30,9 @@ class Limit:
         problem, members = stack.problem, len(list(stack))
         width = len(problem.columns) or 1
         after = 0.5 + 2e-6 * width * problem.n_test + 1e-7 * width * members * problem.n_rows
+        # Each member's score needs a decision for each fold. Under a short limit, few will finish.
+        each = sum(seconds_to_fit(one, problem.metric, problem.n_rows) for one in problem.targets)
+        after += min(each * len(stack.folds) * members, self.seconds / 2)
         spent = time.monotonic() - self.began
         return max(self.seconds - spent - after - 1.5 * self.report, 1e-3)
 
@@ -38,7 +44,8 @@ def run_recipe(
     own = presets.base_level(stack, time_limit=limit.seconds if limit else None)
     stack.add_level(own)
     if team:
-        stack.add_predictions(team)
+        files = without_superseded(find_sources(team), stack._author_name, own, stack.problem)
+        stack.add_predictions(files)
         for name in [name for name in stack if name not in own and mode == "stacking"]:
             if stack[name].covered.sum() < stack.folds.times_validated.astype(bool).sum():
                 notice(f"Leaving out {name!r}: it is from a blending run, and this one stacks.")

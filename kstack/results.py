@@ -1,6 +1,7 @@
 """The half of `Stack` that reads what a run has left, as tables, pictures, new rows and files."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,13 +14,15 @@ from kstack.engine.apply import apply, fill_tests, require_models
 from kstack.engine.layout import Level
 from kstack.engine.run import Plan
 from kstack.engine.session import Resources
-from kstack.exchange.export import export
+from kstack.exchange.export import export, login_name
 from kstack.exchange.sample import Sample
-from kstack.exchange.saved import Saved, save
-from kstack.exchange.submission import refuse_overwriting, write_submission
+from kstack.exchange.saved import Saved, is_saved_stack, save
+from kstack.exchange.sources import absolute_paths
+from kstack.exchange.submission import write_submission
 from kstack.messages import KstackError, count, some
 from kstack.models.model import Model
 from kstack.problem.folds import Folds
+from kstack.problem.imported import VERSION_MARK
 from kstack.problem.predictions import Predictions, best_of
 from kstack.problem.problem import Problem, side_by_side
 from kstack.problem.types import Array, FilePath, Table, Task
@@ -40,7 +43,7 @@ class Results:
     _resources: Resources
     _author: str | None
     _sample: Sample | None
-    #: The files that it was read from, which no submission may replace.
+    #: The files that it was read from, which nothing that it writes may replace.
     _files: list[Path]
 
     def __repr__(self) -> str:
@@ -56,6 +59,10 @@ class Results:
         return self._plan.problem
 
     @property
+    def _author_name(self) -> str:
+        return self._author or login_name()
+
+    @property
     def task(self) -> Task:
         """Which of binary, multiclass and regression the target poses."""
         return self.problem.task
@@ -66,7 +73,11 @@ class Results:
         return self._plan.first_folds
 
     def __getitem__(self, name: str) -> Predictions:
-        """A member's predictions and scores."""
+        """A member's predictions and scores. The only version of an import needs no hash."""
+        members = self._plan.whole.numbers
+        if name not in members:
+            versions = [own for own in members if own.startswith(f"{name}{VERSION_MARK}")]
+            name = versions[0] if len(versions) == 1 else name
         self._plan.whole.number_of(name)
         if name not in self._plan.layout.numbers:
             raise KstackError(
@@ -124,6 +135,7 @@ class Results:
         """Write the leaderboard and the pictures that apply as one page, and return its path."""
         from kstack.report.page import write_report
 
+        self._refuse_overwriting(path)
         return write_report(self, path)
 
     def features(self, level: int) -> tuple[Table, Table | None]:
@@ -164,8 +176,11 @@ class Results:
     def save(self, path: FilePath) -> None:
         """Write the stack with its fitted models, for `kstack.load`. The file holds pickles."""
         require_models(self._plan.layout, self._results, [self.final.name])
-        verbose = self._resources.progress.verbose
-        save(Saved(self._plan, self._results, self._sample, self._author, verbose), path)
+        file = Path(path).expanduser()
+        if not (file.is_file() and is_saved_stack(file)):
+            self._refuse_overwriting(path)
+        verbose, files = self._resources.progress.verbose, tuple(self._input_files())
+        save(Saved(self._plan, self._results, self._sample, self._author, verbose, files), path)
 
     def export(self, folder: FilePath, *, models: Collection[str] | None = None) -> list[Path]:
         """Write a prediction file for each of ``models``, and return the paths.
@@ -178,7 +193,8 @@ class Results:
             models = [name for name in layout[1].members if name not in files]
         if not models:
             raise KstackError("There is nothing of the stack's own to export. Name some models=.")
-        paths = export(self._with_tests(as_names(models)), layout, self._author, folder)
+        names = [self[name].name for name in as_names(models)]
+        paths = export(self._with_tests(names), layout, self._author_name, folder)
         self._say(f"Exported {count(len(paths), 'file')} to {folder}.")
         return paths
 
@@ -196,13 +212,32 @@ class Results:
         `from_folder` knows its own. ``decision`` is a threshold, class multipliers or cut points
         to use in place of the member's fitted ones.
         """
-        name = self.final.name if model is None else model
+        name = (self.final if model is None else self[model]).name
         member = self._with_tests([name])[name]
         form = self._sample if sample is None else Sample.of(sample)
-        refuse_overwriting(path, [*self._files, form and form.path])
+        self._refuse_overwriting(path, form.path if form else None)
         frame = write_submission(member, path, form, decision)
         self._say(f"Wrote {path}: {count(len(frame), 'row')} from {member.name!r}.")
         return frame
+
+    def _input_files(self) -> list[str]:
+        """The tables, the sample and the prediction files that the stack was read from."""
+        sources: list[Any] = [*self._files, self._sample and self._sample.path]
+        for _, level in self._plan.whole:
+            sources += [file for member in level.imports.values() for file in member.files]
+            for member in level.own.values():
+                if isinstance(member, Model):
+                    sources += [*(member.data or ()), *(member.extra_rows or ())]
+        return absolute_paths(sources)
+
+    def _refuse_overwriting(self, path: FilePath, sample: Path | None = None) -> None:
+        for file in (*self._input_files(), *absolute_paths([sample])):
+            with suppress(OSError):  # One of the two does not exist.
+                if Path(path).expanduser().samefile(file):
+                    raise KstackError(
+                        f"{path} is the sample or a table of this stack, or one of its prediction "
+                        "files. Write to another path."
+                    )
 
     def _say(self, text: str) -> None:
         self._resources.progress.say(text)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from kstack.exchange.halves import Halves
 from kstack.exchange.joining import Joins
 from kstack.exchange.scales import refuse_infinities
 from kstack.messages import KstackError, count, some
@@ -18,10 +19,12 @@ _SIGNIFICANT = 3.0
 _OVERRIDE = "check=False imports it anyway."
 
 
-def audit(member: Imported, joins: Joins, *, joined: bool, check: bool) -> Imported:
+def audit(
+    member: Imported, joins: Joins, *, joined: bool, test_joined: bool, check: bool
+) -> Imported:
     """Refuse what is wrong, fill gaps if that was asked for, and note what is odd.
 
-    ``joined`` says whether ids vouch for the row order.
+    ``joined`` and ``test_joined`` say whether ids vouch for the row order of each half.
     """
     problem = joins.problem
     refuse_infinities(member.oof, member.test, member.origin)
@@ -51,7 +54,8 @@ def audit(member: Imported, joins: Joins, *, joined: bool, check: bool) -> Impor
         _check_scale(member, problem)
     if not member.header:
         _check_zeros(member, problem)
-        _check_test_half(member)
+        _check_test_scale(member)
+    _check_test_half(member, joins, test_joined)
     if evidence < _SIGNIFICANT:
         return replace(member, notes=(*member.notes, "not clearly above chance"))
     return member
@@ -119,7 +123,8 @@ def _check_column_order(member: Imported, problem: Problem) -> None:
         raise KstackError(
             f"The columns of {member.origin} seem to be in another order: those for "
             f"{some([problem.columns[k] for k in moved])} fit each other's better. Name each "
-            f"column after its class or target, or put them in the stack's order. {_OVERRIDE}"
+            f"column after its class or target, or put classes in sorted order and targets in the "
+            f"stack's. {_OVERRIDE}"
         )
 
 
@@ -151,7 +156,33 @@ def _check_zeros(member: Imported, problem: Problem) -> None:
         )
 
 
-def _check_test_half(member: Imported) -> None:
+def _check_test_half(member: Imported, joins: Joins, joined: bool) -> None:
+    # kstack's own files have both halves in the same named columns.
+    if member.test is None or (member.header and joined):
+        return
+    problem, halves = joins.problem, Halves(member.oof, member.test, joins.features)
+    if not halves.comparable:
+        return
+    if problem.columns and (swapped := halves.swapped_columns()):
+        raise KstackError(
+            f"The test half of {member.origin} seems to have its columns in another order than the "
+            f"other half: see those for {some([problem.columns[k] for k in swapped])}. Name each "
+            f"column after its class or target, or put both halves in one order. {_OVERRIDE}"
+        )
+    if problem.task == "binary" and halves.mirrored_columns(member.threshold):
+        raise KstackError(
+            f"The test half of {member.origin} seems to be for the other class than the other "
+            f"half. Take the positive class's column for both. {_OVERRIDE}"
+        )
+    if not joined and halves.rows_are_misaligned():
+        raise KstackError(
+            f"The test half of {member.origin} has no ids, and does not follow the features as the "
+            "other half does, so its rows are probably in another order. Give it ids, or put it "
+            f"in the test table's order. {_OVERRIDE}"
+        )
+
+
+def _check_test_scale(member: Imported) -> None:
     if member.test is None or len(member.test) < 50 or member.kind == "label":
         return
     oof, test = thin(member.oof), thin(member.test)

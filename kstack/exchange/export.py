@@ -1,43 +1,70 @@
 """Writing members to prediction files."""
 
 import getpass
-import json
 import re
+import time
 from collections.abc import Mapping
-from hashlib import sha256
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kstack.engine.layout import Layout, Member
-from kstack.exchange.format import FileRows, PredictionFile, write_file
+from kstack.exchange.format import FileRows, PredictionFile, read_metadata, write_file
 from kstack.exchange.joining import Joins
+from kstack.exchange.row_order import column_digests
+from kstack.exchange.versions import provenance
+from kstack.messages import KstackError
 from kstack.models.anatomy import describe
 from kstack.models.model import Model
 from kstack.problem.ids import text_of
 from kstack.problem.imported import Imported
 from kstack.problem.kinds import narrow
-from kstack.problem.predictions import Predictions
+from kstack.problem.predictions import TUNING_NOTES, Predictions
 from kstack.problem.types import FilePath
+
+#: A teammate's file stays theirs when it is passed on, so it keeps these fields.
+_THEIRS = ("name", "author", "estimator", "exported", "place", "features", "revision")
 
 
 def export(
-    results: Mapping[str, Predictions], layout: Layout, author: str | None, folder: FilePath
+    results: Mapping[str, Predictions], layout: Layout, author: str, folder: FilePath
 ) -> list[Path]:
     """Write one file for each of ``results``, and return the paths."""
-    joins, paths = Joins(next(iter(results.values())).problem), []
+    problem = next(iter(results.values())).problem
+    joins, paths = Joins(problem), []
+    origin: dict[str, Any] = {"exported": time.time(), **provenance(problem)}
+    if problem.X_test is not None:
+        origin["test_ids"] = problem.test_ids is not None
+        origin["test_columns"] = column_digests(joins.test_hashes)
     for name, predictions in results.items():
         level = layout.number_of(name)
-        file = _contents(predictions, layout[level].members[name], level, author or _user(), joins)
+        member = layout[level].members[name]
+        file = _contents(predictions, member, level, author, joins)
+        header = file.header | origin
+        if isinstance(member, Imported):
+            header |= {key: member.header[key] for key in _THEIRS if key in member.header}
+        file = replace(file, header=header)
         # Named by its content, so that different predictions never overwrite each other.
-        digest = sha256(json.dumps(file.header).encode())
-        for array in (file.oof, file.test, *file.rows.roles):
-            digest.update(array.tobytes())
-        parts = _plain(file.header["author"]), _plain(file.header["name"]), digest.hexdigest()[:8]
-        paths.append(Path(folder, f"{'-'.join(parts)}.parquet").expanduser())
+        stem = f"{_plain(header['author'])}-{_plain(header['name'])}"
+        paths.append(Path(folder, f"{stem}-{file.version}.parquet").expanduser())
+        if _is_revision(paths[-1], stem, header):
+            file = replace(file, header=header | {"revision": True})
         write_file(file, paths[-1])
     return paths
+
+
+def _is_revision(path: Path, stem: str, header: Mapping[str, Any]) -> bool:
+    """Whether another version of the member was in the folder before this one."""
+    versions = {}
+    for other in path.parent.glob(f"{stem}-*.parquet"):
+        with suppress(KstackError):  # An import will name the damaged file.
+            theirs = read_metadata(other)
+            if theirs and all(theirs[key] == header[key] for key in ("author", "name")):
+                versions[other] = theirs
+    return bool(versions[path].get("revision") if path in versions else versions)
 
 
 def _contents(
@@ -59,15 +86,21 @@ def _contents(
         "score": round(own.score, 8) if np.isfinite(own.score) else None,
         "labels_digest": joins.labels_digest(),
         "forward": own.folds.forward and folds == own.folds.packed,
-        "caveats": [] if imported else list(own.caveats),
+        "caveats": imported.header.get("caveats", []) if imported else list(own.caveats),
         "estimator": None
         if imported
         else describe(member.estimator if isinstance(member, Model) else member),
     }
-    if imported:  # A teammate's file stays theirs when it is passed on.
-        header |= {
-            k: imported.header[k] for k in ("name", "author", "estimator") if k in imported.header
-        }
+    first = problem.targets[0]
+    if first.on_positions:
+        header["classes"] = [text_of(label) for label in first.labels]
+    if problem.task == "binary" and problem.columns:
+        unsorted = [target for target in problem.targets if not target.is_sorted]
+        if unsorted:
+            header["positive"] = {target.name: text_of(target.labels[1]) for target in unsorted}
+    for note in TUNING_NOTES:
+        if note in own.notes:
+            header["tuning"] = note
     rows = own.folds.in_time_order(np.arange(problem.n_rows))
     roles = [] if folds is None else [one[rows] for one in folds.roles(problem.n_rows)]
     test = oof[:0] if own.test is None else own.test
@@ -81,7 +114,8 @@ def _plain(text: str) -> str:
     return re.sub(r"\W+", "_", text).strip("_")[:30] or "_"
 
 
-def _user() -> str:
+def login_name() -> str:
+    """The author of a stack that was given none."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, get_args
 
@@ -28,7 +29,12 @@ _OPTIONAL = {
     "caveats": list,
     "forward": bool,
     "classes": list,
+    "positive": dict,
+    "test_columns": dict,
+    "exported": float | int,
 }
+#: The fields that say where a file comes from, and are left out of its version.
+_PROVENANCE = ("exported", "place", "features", "revision", "test_columns", "test_ids")
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,15 @@ class PredictionFile:
     #: 1-D, or with a column for each of the header's ``columns``.
     oof: Array
     test: Array
+
+    @property
+    def version(self) -> str:
+        """A short hash of the content, with which the file's name ends."""
+        content = {k: v for k, v in self.header.items() if k not in ("format", *_PROVENANCE)}
+        digest = sha256(json.dumps(content).encode())
+        for array in (self.oof, self.test, *self.rows.roles):
+            digest.update(array.tobytes())
+        return digest.hexdigest()[:8]
 
 
 def value_columns(header: dict[str, Any]) -> list[str]:
@@ -120,6 +135,8 @@ def read_rows(path: Path) -> FileRows:
 
 
 def read_file(path: Path, header: dict[str, Any]) -> PredictionFile:
+    """The file that `read_metadata` gave ``header`` for, with its header as it was written."""
+
     def values(part: Any) -> Array:
         columns = [part[name] for name in value_columns(header)]
         floats = [
@@ -129,7 +146,8 @@ def read_file(path: Path, header: dict[str, Any]) -> PredictionFile:
 
     with _reading(path):
         oof, test = _halves(path, value_columns(header))
-        return PredictionFile(header, _rows(oof, test), values(oof), values(test))
+        written = load_json(pq.read_schema(path).metadata[_KEY])
+        return PredictionFile(written, _rows(oof, test), values(oof), values(test))
 
 
 def _halves(path: Path, columns: Sequence[str]) -> tuple[Any, Any]:

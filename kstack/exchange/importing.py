@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from itertools import count as numbers
 from typing import Any, get_args
 
@@ -12,7 +13,8 @@ from kstack.exchange.foreign import read_foreign
 from kstack.exchange.joining import Joins
 from kstack.exchange.native import folds_from, read_native
 from kstack.exchange.sheets import read_sheets
-from kstack.exchange.sources import Found, Source, find_sources, is_path, model_name
+from kstack.exchange.sources import Found, Source, absolute_paths, find_sources, is_path, model_name
+from kstack.exchange.versions import with_stable_names
 from kstack.messages import KstackError, count, notice, some, suggest
 from kstack.problem.folds import PackedFolds
 from kstack.problem.imported import Imported, Missing
@@ -38,18 +40,24 @@ class Request:
 def import_members(
     source: Any, request: Request, plan: Plan, results: Mapping[str, Predictions]
 ) -> dict[str, Imported]:
-    """The new members, by name. Copies of the stack's ``results`` are left out."""
+    """The new members, by name. Copies of the stack's ``results`` are left out.
+
+    ``source`` is what the user gave, or files that have been found already.
+    """
     if request.missing not in get_args(Missing):
         raise KstackError(
             f"There is no missing={request.missing!r}. "
             f"{suggest(request.missing, get_args(Missing))}"
         )
-    if not is_path(source) and not request.name:
+    if is_path(source):
+        source = find_sources(source)
+    files = isinstance(source, Found)
+    if not files and not request.name:
         raise KstackError("Predictions in an array or a frame need a name: pass name=.")
-    found = find_sources(source) if is_path(source) else Found()
+    found = source if files else Found()
     if len(found.sources) > 1 and (request.name or request.test is not None):
         raise KstackError(
-            f"name= and test= are for one file, and {source} has {len(found.sources)}."
+            f"name= and test= are for one file, and {found.given} has {len(found.sources)}."
         )
     upper = [
         s for s in found.sources if s.swept_up and s.header and s.header["level"] > request.level
@@ -58,9 +66,7 @@ def import_members(
         found.notices.append(
             f"Skipping {some([s.path.name for s in upper])}: made on a higher level."
         )
-    sources = [one for one in found.sources if one not in upper] if is_path(source) else [source]
-    if is_path(source) and not found.sources and not found.errors:
-        found.notices.append(f"There are no prediction files in {source}.")
+    sources = [one for one in found.sources if one not in upper] if files else [source]
 
     reader = _Reader(request, plan)
     members: list[Imported] = []
@@ -78,6 +84,7 @@ def import_members(
         )
     for text in found.notices:
         notice(text)
+    members = members if request.name else with_stable_names(members)
     return _admit(members, request, plan.layout, results)
 
 
@@ -93,7 +100,8 @@ class _Reader:
         request, problem = self.request, self.plan.problem
         is_file = isinstance(source, Source)
         if is_file and source.header is not None:
-            member = read_native(source.path, source.header, self.joins, request.check)
+            member, test_joined = read_native(source.path, source.header, self.joins, request.check)
+            test = None
             members, joined = [replace(member, name=request.name or member.name)], True
         else:
             test = source.test if is_file and request.test is None else request.test
@@ -107,19 +115,28 @@ class _Reader:
             members = read_foreign(
                 *sheets, problem, name, request.column, request.kind, request.check
             )
-            joined = sheets[0].joined
+            members = [
+                replace(one, version=sha256(one.oof.tobytes()).hexdigest()[:8]) for one in members
+            ]
+            joined, test_joined = sheets[0].joined, sheets[1] is None or sheets[1].joined
+        paths = [source.path if is_file else None, test]
         options: dict[str, Any] = {
             "missing": request.missing,
             "from_file": is_file,
             "swept_up": is_file and source.swept_up,
+            "files": tuple(absolute_paths(paths)),
         }
-        return [self._checked(replace(member, **options), joined) for member in members]
+        return [
+            self._checked(replace(member, **options), joined, test_joined) for member in members
+        ]
 
-    def _checked(self, member: Imported, joined: bool) -> Imported:
+    def _checked(self, member: Imported, joined: bool, test_joined: bool) -> Imported:
         folds = member.folds if member.header and member.folds else self.folds or member.folds
         # Files on the same folds share one copy of them.
         member = replace(member, folds=self._seen_folds.setdefault(folds, folds))
-        member = audit(member, self.joins, joined=joined, check=self.request.check)
+        member = audit(
+            member, self.joins, joined=joined, test_joined=test_joined, check=self.request.check
+        )
         # Whether a blending file covers enough is for the run to say, which sets the holdout.
         if self.request.level == 1 and not member.blended:
             member.require_rows(self.plan.first_folds, self.plan.problem)
@@ -140,7 +157,8 @@ def _admit(
         name: (member.oof, member.test) for name, member in held.items() if name not in updated
     }
     admitted: dict[str, Imported] = {}
-    for member in members:
+    # Of two copies, the first version is the one to keep.
+    for member in sorted(members, key=lambda member: member.is_revision):
         if copy := find_copy(member.oof, member.test, known):
             notice(f"Leaving out {member.origin}: it is a duplicate of {copy!r}.")
             continue
@@ -150,6 +168,8 @@ def _admit(
                 f"The stack already fits a member called {name!r}. Choose another name."
             )
         if not request.name:
+            if member.header and name in have:
+                name = member.versioned_name
             candidates = (name if k == 1 else f"{name}_{k}" for k in numbers(1))
             name = by_origin.get(member.origin) or next(
                 n for n in candidates if n not in {*have, *admitted}

@@ -32,7 +32,7 @@ def inspect_files(paths: Sequence[Path]) -> tuple[pd.DataFrame, Found]:
         except KstackError as error:
             found.errors.append(str(error))
             continue
-        header, estimator = file.header, file.header.get("estimator")
+        header, estimator = source.header, source.header.get("estimator")
         folds = "unknown"
         if n_splits := len(file.rows.roles):
             letter = letters.setdefault(signature(file.rows), _letter(len(letters)))

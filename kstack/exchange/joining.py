@@ -9,6 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kstack.exchange.halves import FeatureSample
+from kstack.exchange.row_order import hash_cells
 from kstack.messages import KstackError, count, some
 from kstack.problem.ids import as_text, text_of
 from kstack.problem.problem import Problem
@@ -87,6 +89,14 @@ class Joins:
             own = problem.test_ids
             self.test = Join(pd.RangeIndex(problem.X_test.shape[0]) if own is None else own, "test")
         self._digests: dict[bytes, str] = {}
+
+    @cached_property
+    def test_hashes(self) -> dict[str, Array]:
+        return hash_cells(self.problem.X_test)
+
+    @cached_property
+    def features(self) -> FeatureSample:
+        return FeatureSample.of(self.problem)
 
     def labels_digest(self, rows: Rows | None = None) -> str:
         """A digest of the (id, target) pairs of some rows, whatever their order."""

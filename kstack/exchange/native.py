@@ -7,6 +7,7 @@ import numpy as np
 
 from kstack.exchange.format import FileRows, PredictionFile, read_file, read_metadata, read_rows
 from kstack.exchange.joining import Joins
+from kstack.exchange.row_order import same_order
 from kstack.messages import KstackError, count, some
 from kstack.problem.files import PARQUET
 from kstack.problem.folds import TRAINING, VALIDATION, Folds, PackedFolds
@@ -20,38 +21,72 @@ from kstack.problem.types import Array, Rows
 _ANOTHER_VERSION = "Was it made from another version of the training table, or with another id?"
 
 
-def read_native(path: Path, header: dict[str, Any], joins: Joins, check: bool) -> Imported:
-    """A kstack file's predictions, joined by id and with its classes matched by label."""
+def read_native(
+    path: Path, header: dict[str, Any], joins: Joins, check: bool
+) -> tuple[Imported, bool]:
+    """A kstack file's predictions, joined by id and with its classes matched by label.
+
+    Also whether the order of its test rows is certain.
+    """
     file, problem = read_file(path, header), joins.problem
     columns = _match_columns(path, header, problem, check)
     rows = _match_rows(path, file, joins, check)
+    flipped = _for_other_class(header, problem)
+    whole = 0 if header["kind"] == "margin" else 1
 
     def ordered(values: Array) -> Array:
-        return narrow(values) if columns is None else narrow(values)[:, columns]
+        values = narrow(values) if columns is None else narrow(values)[:, columns]
+        return np.where(flipped, whole - values, values) if any(flipped) else values
 
-    oof, test = joins.train.place(ordered(file.oof), rows), None
+    oof, test, test_joined = joins.train.place(ordered(file.oof), rows), None, True
     if joins.test is not None and len(file.test):
-        test = joins.test.place(ordered(file.test), joins.test.rows(file.rows.test_ids, str(path)))
-    threshold = float(header.get("threshold", 0.0 if header["kind"] == "margin" else 0.5))
-    if problem.task == "binary" and header.get("classes", [])[::-1] == _labels(problem):
-        # Labels that are numbers for one side and text for the other may sort the other way.
-        whole = 0 if header["kind"] == "margin" else 1
-        oof, test, threshold = (
-            whole - oof,
-            None if test is None else whole - test,
-            whole - threshold,
-        )
+        test_rows = joins.test.rows(file.rows.test_ids, str(path))
+        test = joins.test.place(ordered(file.test), test_rows)
+        test_joined = check and _check_test_order(path, header, test_rows, joins)
+    threshold = float(header.get("threshold", whole / 2))
     roles = _placed_roles(file.rows, rows, joins)
-    return Imported(
+    member = Imported(
         name=f"{header['author']}/{header['name']}",
         origin=str(path),
         oof=oof,
         test=test,
         kind=header["kind"],
-        threshold=threshold,
+        threshold=whole - threshold if all(flipped) else threshold,
         folds=PackedFolds.of(roles) if roles else None,
         header=header,
+        version=file.version,
     )
+    return member, test_joined
+
+
+def _for_other_class(header: dict[str, Any], problem: Problem) -> list[bool]:
+    """For each target, whether the file's positive class is the stack's negative one."""
+    if problem.task != "binary":
+        return [False]
+    if not problem.columns:
+        return [header.get("classes", [])[::-1] == _labels(problem)]
+    # The file lists the classes of its first target, and any other positive class that it chose.
+    positive = header.get("positive", {})
+    if header.get("classes"):
+        positive = {header["columns"][0]: header["classes"][-1], **positive}
+    return [
+        positive.get(target.name, text_of(target.labels[target.sorted_order[1]]))
+        == text_of(target.labels[0])
+        for target in problem.targets
+    ]
+
+
+def _check_test_order(path: Path, header: dict[str, Any], rows: Rows, joins: Joins) -> bool:
+    """Refuse test rows without ids that are in another order. Say if their order is certain."""
+    if joins.problem.test_ids is not None and header.get("test_ids", True):
+        return True
+    same = same_order(header.get("test_columns", {}), joins.test_hashes, rows[rows >= 0])
+    if same is False:
+        raise KstackError(
+            f"{path} was made for these test rows in another order, and without ids on both sides "
+            "they go by position. Give both stacks id=, or put the test table in its first order."
+        )
+    return bool(same)
 
 
 def names_a_file(cv: Any) -> bool:

@@ -21,6 +21,7 @@ from kstack.exchange.sample import Sample
 from kstack.messages import KstackError, notice
 from kstack.models.model import Model
 from kstack.problem.files import written_atomically
+from kstack.problem.metrics import Scoring
 from kstack.problem.predictions import Predictions
 from kstack.problem.tables import specimen
 from kstack.problem.types import FilePath
@@ -40,6 +41,8 @@ class Saved:
     sample: Sample | None
     author: str | None
     verbose: bool
+    #: The absolute paths of the files that it was read from.
+    files: tuple[str, ...] = ()
 
     def with_test(self, test: Any, final: str, cores: int) -> "Saved":
         """The stack on other test rows, predicted by ``final`` and by what it needs."""
@@ -55,18 +58,36 @@ class Saved:
         return replace(self, plan=plan, results=results, sample=sample)
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves out kstack's own bytecode, which would suit only one Python."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Scoring):
+            return value.reduce_portably()
+        return super().reducer_override(value)
+
+
+def is_saved_stack(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+
+
 def save(saved: Saved, path: FilePath) -> None:
     """Write all but the training features, which would be most of the file."""
     refuse_edited(saved.results)
     problem = replace(saved.plan.problem, X=specimen(saved.plan.problem.X), has_features=False)
     results = {name: own.with_test(own.test, problem) for name, own in saved.results.items()}
-    saved = replace(saved, plan=replace(saved.plan, problem=problem), results=results)
+    # A Path that Python 3.13 pickled does not load on 3.12, nor one from Linux on Windows.
+    sample = saved.sample and replace(saved.sample, path=None)
+    saved = replace(
+        saved, plan=replace(saved.plan, problem=problem), results=results, sample=sample
+    )
     modules = _own_modules(saved.plan.whole, saved.plan.problem.metric)
     header = {"format": FORMAT, "kstack": __version__, "versions": _versions(bool(modules))}
     with written_atomically(path) as draft, draft.open("wb") as file, by_value(modules):
         file.write(_MAGIC + json.dumps(header).encode() + b"\n")
         try:
-            cloudpickle.dump(saved, file, protocol=5)
+            _Pickler(file, protocol=5).dump(saved)
         except UNPICKLABLE as error:
             raise KstackError(
                 f"A member holds something that cannot be saved ({error}). Leave that out of its "

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -36,6 +36,8 @@ class Source:
 
 @dataclass
 class Found:
+    #: The paths that were searched.
+    given: Any = None
     sources: list[Source] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
@@ -75,12 +77,18 @@ def is_path(source: Any) -> bool:
     return all(isinstance(one, str | os.PathLike) for one in (source if several else [source]))
 
 
+def absolute_paths(sources: Iterable[Any]) -> list[str]:
+    """Those of ``sources`` that are paths, and not tables or arrays."""
+    paths = (source for source in sources if isinstance(source, str | os.PathLike))
+    return [str(Path(path).expanduser().absolute()) for path in paths]
+
+
 def find_sources(given: Any) -> Found:
     """Sort the files that ``given`` stands for into sources, test halves and the rest."""
     files: dict[Path, bool] = {}
     for one in given if isinstance(given, list | tuple) else [given]:
         files |= _expand(Path(one).expanduser())
-    found, others, listing = Found(), [], cache(_listing)
+    found, others, listing = Found(given), [], cache(_listing)
     # Some ways of listing a folder, such as Path.rglob, also find what a killed writer left.
     files = {
         path: swept for path, swept in files.items() if not path.parent.name.startswith(DRAFTS)
@@ -108,6 +116,8 @@ def find_sources(given: Any) -> Found:
         found.notices.append(
             f"Skipping {some(rest)}: not named as predictions, like oof_x and test_x."
         )
+    if not found.sources and not found.errors:
+        found.notices.append(f"There are no prediction files in {given}.")
     return found
 
 

@@ -174,10 +174,8 @@ def test_awkward_ids_and_names_survive(tmp_path):
 def test_different_predictions_never_overwrite_each_other():
     paths = [exported(model=LogisticRegression(C=C))[1] for C in (1, 0.01, 1)]
     assert paths[0] == paths[2] != paths[1]
-    assert sorted(stack_for().add_predictions("team").add_predictions("team")) == [
-        "ana/m",
-        "ana/m_2",
-    ]
+    names = sorted(stack_for().add_predictions("team").add_predictions("team"))
+    assert names == ["ana/m", f"ana/m@{paths[1].stem[-8:]}"]
 
 
 def test_other_folds_are_accepted_and_marked_all_the_way_up():
