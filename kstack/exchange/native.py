@@ -15,7 +15,7 @@ from kstack.problem.ids import text_of
 from kstack.problem.imported import Imported
 from kstack.problem.kinds import narrow
 from kstack.problem.problem import Problem
-from kstack.problem.splitting import make_folds
+from kstack.problem.splitting import make_folds, names_a_file
 from kstack.problem.types import Array, Rows
 
 _ANOTHER_VERSION = "Was it made from another version of the training table, or with another id?"
@@ -87,11 +87,6 @@ def _check_test_order(path: Path, header: dict[str, Any], rows: Rows, joins: Joi
             "they go by position. Give both stacks id=, or put the test table in its first order."
         )
     return bool(same)
-
-
-def names_a_file(cv: Any) -> bool:
-    """Whether ``cv=`` is the path of a prediction file, and not a column's name."""
-    return isinstance(cv, Path) or (isinstance(cv, str) and cv.lower().endswith(PARQUET))
 
 
 def folds_from(cv: Any, problem: Problem, seed: int) -> Folds:

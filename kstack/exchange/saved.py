@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from kstack.engine.apply import fill_tests, problem_for, refuse_edited
+from kstack.engine.apply import fill_tests, refuse_edited
 from kstack.engine.fingerprint import UnreadableError, fingerprint
 from kstack.engine.layout import Layout
 from kstack.engine.parcel import UNPICKLABLE, by_value
@@ -46,15 +46,13 @@ class Saved:
 
     def with_test(self, test: Any, final: str, cores: int) -> "Saved":
         """The stack on other test rows, predicted by ``final`` and by what it needs."""
-        problem = problem_for(self.plan.problem, test, "The test table", ids=True)
+        problem = self.plan.problem.with_test(test, "The test table", for_submission=True)
         plan = replace(self.plan, problem=problem)
         results = {name: own.with_test(None, problem) for name, own in self.results.items()}
         results |= fill_tests(plan, results, [final], cores)
         sample = self.sample
-        if sample and (ids := problem.test_ids) is not None:
-            table = sample.table.iloc[:0].reindex(range(len(ids)))
-            table[sample.id_column(ids.name)] = ids
-            sample = replace(sample, table=table)
+        if sample and problem.test_ids is not None:
+            sample = replace(sample, table=sample.table.iloc[:0])  # Only its header still holds.
         return replace(self, plan=plan, results=results, sample=sample)
 
 
