@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Future
-from contextlib import ExitStack, contextmanager, nullcontext
-from threading import Lock
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from joblib import parallel_config
@@ -11,12 +10,13 @@ from joblib import parallel_config
 from kstack.engine.unit import Failure, Outcome, Unit, perform
 from kstack.engine.venue import Elsewhere, Order, carry_out
 from kstack.messages import KstackError
+from kstack.models.locks import SharedLock
 from kstack.version import __version__
 
 #: How long a cluster may be without any worker.
 _PATIENCE_SECONDS = 60
 #: A Dask worker runs its tasks in threads, and some units cannot share a process.
-_alone = Lock()
+_process = SharedLock()
 
 
 @contextmanager
@@ -108,5 +108,5 @@ def _work(packed: bytes, tables: Sequence[Any]) -> Outcome | None:
 
 
 def _perform_in_turn(unit: Unit, threads: int, config: dict[str, Any]) -> Outcome | None:
-    with nullcontext() if unit.shares_a_process else _alone:
+    with _process.hold("shared" if unit.shares_a_process else object()):
         return perform(unit, threads, config)

@@ -45,7 +45,11 @@ def _controller(n_modules: int) -> Any:
 
 def total_memory() -> int:
     """This machine's memory and swap, in bytes."""
-    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+    try:
+        swap = psutil.swap_memory().total
+    except (RuntimeError, OSError):  # As on Windows with its performance counters switched off.
+        swap = 0
+    return int(psutil.virtual_memory().total + swap)
 
 
 def visible_gpus() -> list[str]:

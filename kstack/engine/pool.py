@@ -18,6 +18,7 @@ from kstack.engine.devices import visible_gpus
 from kstack.engine.processes import Processes
 from kstack.engine.unit import Failure, Outcome, Unit, limit_threads, quietly
 from kstack.engine.venue import Here, Order, Threads, Venue
+from kstack.messages import notice, some
 
 #: Guessed seconds of work in all that do not earn back the start of worker processes.
 _TRIVIAL = 5.0
@@ -57,6 +58,8 @@ class Pool:
         self._here, self._threads, self._processes = Here(), Threads(), Processes()
         self._venue: Venue = self._here
         self._any_gpu = self._hurried = False
+        #: The members that have been told that there is no GPU.
+        self._without_gpu: set[str] = set()
         self._tasks: dict[str, _Task] = {}
         #: The units that must run with no other, and where.
         self._solo: dict[str, Venue] = {}
@@ -84,7 +87,9 @@ class Pool:
         """Choose where to run work that is ``times`` these units, and must end in ``seconds``."""
         work, longest = times * sum(u.cost for u in units), max(u.cost for u in units)
         travels = any(unit.job.travels for unit in units)
-        self._any_gpu = any(unit.job.gpus is not None for unit in units)
+        self._any_gpu = any(unit.job.gpus is not None for unit in units) and bool(self._gpus)
+        if not (self._any_gpu or self._cluster):
+            self._report_no_gpu(units)
         self._hurried |= seconds < inf
         sharing = all(unit.shares_a_process for unit in units)
         light = work < _TRIVIAL or (longest < _BRIEF and self._width <= _MOST_THREADS)
@@ -131,6 +136,14 @@ class Pool:
     def _gpus(self) -> Sequence[str]:
         return visible_gpus()
 
+    def _report_no_gpu(self, units: Sequence[Unit]) -> None:
+        if members := {unit.member for unit in units if unit.job.asks_for_gpu} - self._without_gpu:
+            notice(
+                f"No GPU was found for {some(sorted(map(repr, members)))}, so the fits share the "
+                "CPU's cores. If there is one, list it in CUDA_VISIBLE_DEVICES."
+            )
+            self._without_gpu |= members
+
     def _start(self, waiting: Iterable[Unit]) -> None:
         if self._solo.keys() & self._tasks.keys():
             return
@@ -154,14 +167,21 @@ class Pool:
             elif len(chosen) < room:
                 chosen.append(unit)
         for unit in chosen:
-            self._launch(unit, self._venue, free // len(chosen))
+            self._launch(unit, self._venue, self._threads_for(unit, free // len(chosen)))
+
+    def _threads_for(self, unit: Unit, share: int) -> int:
+        """Fits that share their process's thread count get the same, or they would take turns."""
+        if self._venue is not self._threads or not unit.job.sets_global_threads:
+            return share
+        beside = (task for task in self._tasks.values() if task.unit.job.sets_global_threads)
+        return next((task.cores for task in beside), share)
 
     def _launch_on_gpu(self, unit: Unit, named: Sequence[int]) -> None:
         """Start a unit if the GPUs that it names are free, or any one if it names none."""
         taken = {gpu for task in self._tasks.values() for gpu in task.gpus}
-        free = [gpu for gpu in range(len(self._gpus) or 1) if gpu not in taken]
+        free = [gpu for gpu in range(len(self._gpus)) if gpu not in taken]
         if (held := named or free[:1]) and taken.isdisjoint(held):
-            device = ",".join(self._gpus) if named or not self._gpus else self._gpus[held[0]]
+            device = ",".join(self._gpus) if named else self._gpus[held[0]]
             self._launch(unit, self._processes, 1, held, device)
 
     def _launch(

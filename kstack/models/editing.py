@@ -21,7 +21,7 @@ def current_value(member: Any, name: str) -> Any:
         step, name = _route(owner, name)
         owner = owner.named_steps[step]
     if booster := booster_for(owner):
-        return booster.setting(owner, booster.names_for(name))[1] if name else owner
+        return booster.value(owner, name) if name else owner
     return reduce(lambda own, part: getattr(own, part, ...), filter(None, name.split("__")), owner)
 
 

@@ -14,7 +14,7 @@ from kstack.models.anatomy import is_pipeline, last_step, parts, takes_gaps
 from kstack.models.boosters import booster_for
 from kstack.models.boosters.base import Booster, Training
 from kstack.models.outputs import Lesson
-from kstack.models.prepare import Diet, Preparation, learn_preparation
+from kstack.models.prepare import Diet, Preparation, learn_preparation, without_huge_values
 from kstack.models.stopping import Stopper
 from kstack.problem.target import Target
 from kstack.problem.types import Array, Kind, Part, Table
@@ -65,7 +65,10 @@ class Learner:
         """Fit on a raw table and a target in the form of `Target.y`."""
         X, y = train.X, train.y
         if self.lesson.classifies:
-            self.codes, y = np.unique(self.target.codes(y), return_inverse=True)
+            # In the order of their labels, which is that of an estimator without classes_.
+            present = np.unique(self.target.codes(y))
+            self.codes = present[self.target.labels[present].argsort()]
+            y = pd.Index(self.codes).get_indexer(pd.Index(self.target.codes(y)))
             self.taught = self.target.labels[self.codes]
             # XGBoost inside a wrapper needs 0..K-1, and scikit-learn takes 0.5 for a quantity.
             wrapped = not booster_for(self.last) and any(map(booster_for, parts(self.last)))
@@ -75,6 +78,11 @@ class Learner:
         if is_pipeline(self.estimator):
             X, y, fit_params = self._fit_head(X, y, fit_params)
         self.fit_last(Part(X, y, fit_params.pop("sample_weight", train.weights)), fit_params)
+        self.lesson = Lesson.of(self.last, self.target)
+        if self.lesson.classifies and hasattr(self.last, "classes_"):
+            order = pd.Index(self.taught).get_indexer(pd.Index(self.last.classes_))
+            if len(order) and (order >= 0).all():
+                self.taught, self.codes = self.taught[order], self.codes[order]
 
     def fit_last(self, train: Part, fit_params: dict[str, Any]) -> None:
         X, y, weights = train
@@ -90,11 +98,6 @@ class Learner:
             self.prepare = learn_preparation(X, diet)
             X = self.prepare(X)
         self.last.fit(X, y, **fit_params, **({} if weights is None else {"sample_weight": weights}))
-        self.lesson = Lesson.of(self.last, self.target)
-        if self.lesson.classifies and hasattr(self.last, "classes_"):
-            order = pd.Index(self.taught).get_indexer(pd.Index(self.last.classes_))
-            if (order >= 0).all():
-                self.taught, self.codes = self.taught[order], self.codes[order]
 
     def feed(self, X: Table) -> Table:
         """A raw table as the last step gets it."""
@@ -106,7 +109,15 @@ class Learner:
 
     def predict(self, X: Table, rounds: int | None) -> tuple[Array, Kind, float]:
         """Predictions for a raw table, their kind and their threshold."""
-        answer = self.answer(self.feed(X), rounds)
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                # A copy, since an estimator may edit the table that it is given.
+                answer = self.answer(self.feed(X.copy()), rounds)
+        except ValueError:
+            # Trees work in single precision, and refuse a number that overflows it.
+            if (clipped := without_huge_values(X)) is X:
+                raise
+            answer = self.answer(self.feed(clipped), rounds)
         if len(answer) != X.shape[0]:
             raise KstackError(f"It gave {len(answer):,} predictions for {X.shape[0]:,} rows.")
         return self.lesson.read(answer, self.taught, self.codes)
@@ -149,6 +160,11 @@ class BoosterLearner(Learner):
             elif params.get(option) is not None:
                 self.last.set_params(**{option: _renamed(params[option], self.prepare.names)})
         if self.lesson.classifies:
+            # In the target's order, so that options and metrics mean its positive class. A warm
+            # start has its classes in the order of their labels.
+            if fit_params.get(self.booster.warm_start_name) is None:
+                order = self.codes.argsort()
+                self.taught, self.codes = self.taught[order], self.codes[order]
             y = pd.Index(self.taught).get_indexer(pd.Index(y))
             self.taught = np.arange(len(self.codes))
             self._relabel()
@@ -158,8 +174,7 @@ class BoosterLearner(Learner):
         self.booster.fit(self.last, training)
 
     def answer(self, X: Table, rounds: int | None) -> Any:
-        options = self.booster.at_round(rounds, self.threads)
-        return getattr(self.last, self.lesson.method)(X, **options)
+        return self.booster.predict(self.last, self.lesson.method, X, rounds, self.threads)
 
     def _relabel(self) -> None:
         labels = self.target.labels.tolist()

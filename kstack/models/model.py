@@ -1,11 +1,12 @@
 """`Model`: an estimator with the options that say how the stack fits it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from typing import Any
 
 from kstack.messages import KstackError
+from kstack.models.anatomy import package_of, parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +24,8 @@ class Model:
         Its own tables, in place of the stack's. Rows join by id where the tables have the id
         column, and otherwise by position.
     extra_rows : (X, y), optional
-        Rows that join each training part with weight 1, and are never scored.
+        Rows that join each training part with weight 1, and are never scored. A fold goes
+        without those that repeat its validation rows, or that belong to their groups.
     seeds : int, default=1
         How many seeds to average, counting up from the estimator's own or else the stack's.
     early_stopping : int, optional
@@ -60,6 +62,15 @@ class Model:
                 f"A member needs fit and predict methods, and {type(self.estimator).__name__} "
                 "has no fit. Pass an estimator, a Model or a combiner."
             )
+        for part in parts(self.estimator):
+            if (package_of(part), type(part).__name__) == ("catboost", "CatBoost"):
+                raise KstackError(
+                    "catboost.CatBoost(params) is neither a classifier nor a regressor. Use "
+                    "CatBoostClassifier(**params) or CatBoostRegressor(**params)."
+                )
+        for option in ("refit", "log_target"):
+            if (value := getattr(self, option)) not in (None, True, False):
+                raise KstackError(f"{option}={value!r} must be True, False or None.")
         if not _is_count(self.seeds):
             raise KstackError(f"seeds={self.seeds!r} must be how many seeds to average, such as 3.")
         if self.early_stopping is not None and not _is_count(self.early_stopping):
@@ -71,6 +82,12 @@ class Model:
             if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise KstackError(f"{option}= takes a pair: {form}.")
         if self.features is not None:
+            if not isinstance(self.features, Iterable):
+                raise KstackError(
+                    f"features= takes a list of columns, not {type(self.features).__name__!r}. "
+                    "To pick or make columns with a function, start a pipeline with "
+                    "FunctionTransformer(function)."
+                )
             # A copy, since a notebook goes on to edit the list that it passed.
             features = [self.features] if isinstance(self.features, str) else list(self.features)
             if not features or len(set(features)) < len(features):

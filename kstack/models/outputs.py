@@ -46,6 +46,16 @@ class Lesson:
             return "margin"
         return "probability" if self.method == "predict_proba" else "label"
 
+    def constant(self, y: float) -> tuple[Array, Kind, float]:
+        """A row of predictions, their kind and their threshold, where the target is all ``y``."""
+        kind = self.expected_kind()
+        if self.target.task == "regression" or not self.classifies:
+            return np.array([y], np.float64), kind, 0.5
+        row = np.eye(len(self.target.labels))[[int(y)]]
+        row = 2 * row - 1 if kind == "margin" else row
+        row = row[:, 1] if self.target.task == "binary" else row
+        return row, kind, 0.0 if kind == "margin" else 0.5
+
     def read(self, answer: Any, taught: Array, codes: Rows) -> tuple[Array, Kind, float]:
         """Predictions, their kind and their threshold.
 
@@ -61,11 +71,9 @@ class Lesson:
         binary = self.target.task == "binary"
         if self.method == "predict" and binary and raw.dtype.kind == "f":
             # An untagged object that answers in floats: a score on the scale of the labels.
-            return (
-                _floats(raw),
-                "margin",
-                float(np.mean(taught)) if taught.dtype.kind in "iu" else 0.5,
-            )
+            middle = float(np.mean(taught)) if taught.dtype.kind in "iu" else 0.5
+            descending = codes[taught.argmax()] < codes[taught.argmin()]
+            return 2 * middle - _floats(raw) if descending else _floats(raw), "margin", middle
         table, kind = self._by_class(raw, taught, codes)
         if self.target.task == "regression":
             chosen = np.eye(table.shape[1])[table.argmax(axis=1)] if kind == "margin" else table

@@ -37,7 +37,14 @@ class PlainJob(Job):
     X: Any
 
     def data(self) -> Sequence[Any]:
-        return self.X, [str(dtype) for dtype in np.atleast_1d(getattr(self.X, "dtypes", ()))]
+        dtypes = [str(dtype) for dtype in np.atleast_1d(getattr(self.X, "dtypes", ()))]
+        # Thread counts are otherwise left out of the key.
+        counts = [
+            _own_threads(part)
+            for part in parts(self.recipe.estimator)
+            if booster_for(part) and settings.depends_on_threads(part)
+        ]
+        return self.X, dtypes, *counts
 
     def kinds(self, train: Rows, valid: Rows) -> Iterable[str]:
         return ["scikit-learn's stacking"]
@@ -56,7 +63,13 @@ class PlainJob(Job):
     def suits_threads(self) -> bool:
         # Left to talk, CatBoost does so through one logger for the whole process.
         talks = any(package_of(part) == "catboost" for part in parts(self.recipe.estimator))
-        return settings.suits_threads(self.recipe.estimator) and not talks
+        # One estimator with several counts would change the process's under the fits beside it.
+        mixed = len(settings.global_threads(self.recipe.estimator)) > 1
+        return settings.suits_threads(self.recipe.estimator) and not talks and not mixed
+
+    @cached_property
+    def sets_global_threads(self) -> bool:
+        return bool(settings.global_threads(self.recipe.estimator))
 
     def fit(
         self,
@@ -69,7 +82,7 @@ class PlainJob(Job):
     ) -> Fit:
         estimator, y, none = fresh(self.recipe.estimator), self.target.y, np.empty(0)
         params = {} if self.weights is None else {"sample_weight": self.weights}
-        with _boosters_within(estimator, threads):
+        with _boosters_within(estimator, threads), settings.holding_global_threads(estimator):
             if not len(valid):
                 model = _fit_single_estimator(estimator, self.X, y, params)
                 return Fit(none, none, "value", model=model)
@@ -101,11 +114,20 @@ def out_of_fold(fits: Sequence[Fit], folds: Folds, *, labels: bool) -> Any:
     return np.hsplit(values, np.cumsum(widths)[:-1]) if widths else values
 
 
+def _own_threads(estimator: Any) -> int:
+    """The thread count that the user gave a booster, and else 1."""
+    booster = booster_for(estimator)
+    assert booster is not None
+    return max(booster.value(estimator, "n_jobs") or 1, 1)
+
+
 @contextmanager
 def _boosters_within(estimator: Any, threads: int) -> Iterator[None]:
     """Hold boosters that would take every core to their share, for the length of one fit."""
     boosters = [part for part in parts(estimator) if booster_for(part)]
     greedy = [(one, one.n_jobs) for one in boosters if getattr(one, "n_jobs", 1) in (None, -1)]
+    if settings.depends_on_threads(estimator):
+        threads = 1
     for one, _ in greedy:
         one.set_params(n_jobs=threads)
     yield

@@ -1,5 +1,6 @@
 """From a `Model` to its jobs, with every check that needs no fit."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from sklearn.compose import TransformedTargetRegressor
 from kstack.messages import KstackError, count, some
 from kstack.models.anatomy import fresh, last_step, parts
 from kstack.models.boosters import booster_for
-from kstack.models.fitting import EstimatorJob, Recipe, is_per_row
+from kstack.models.extra_rows import Ties, find_copies, find_group_members, usable_with
+from kstack.models.fitting import EstimatorJob, Recipe, by_own_names, is_per_row
 from kstack.models.learner import takes_raw_table
 from kstack.models.model import Model
 from kstack.models.outputs import Lesson
+from kstack.models.prepare import refuse_collections
 from kstack.problem.columns import column_named, without
 from kstack.problem.inputs import Inputs
 from kstack.problem.metrics import takes_weights
@@ -39,6 +42,15 @@ def plan_jobs(model: Model, inputs: Inputs) -> list[EstimatorJob]:
         X, X_test = tables_for(model, inputs, number, own)
         if X.shape[1] == 0:
             raise KstackError("It has no features: the table holds only the target and the id.")
+        _check_columns(model, X)
+        extra, ties = _extra_rows(model, inputs, X, own, number, log)
+        # Ties are part of the cache key, so they are left out where they change no fit.
+        if not recipe.patience and all(
+            usable_with(train, [tie], len(tie[1])).all()
+            for tie in ties
+            for train, _ in inputs.folds.splits
+        ):
+            ties = ()
         jobs.append(
             EstimatorJob(
                 recipe=recipe,
@@ -50,7 +62,8 @@ def plan_jobs(model: Model, inputs: Inputs) -> list[EstimatorJob]:
                 n_test=problem.n_test,
                 X=X,
                 X_test=X_test,
-                extra=_extra_rows(model, inputs, X, number, log),
+                extra=extra,
+                extra_ties=ties,
                 groups=problem.groups if recipe.patience else None,
                 forward=inputs.folds.forward,
                 times=inputs.folds.times,
@@ -71,29 +84,29 @@ def tables_for(
     return inputs.select(X, names), None if X_test is None else inputs.select(X_test, names)
 
 
-def _fit_params(model: Model) -> dict[str, Any]:
-    """The fit parameters, by their names within a pipeline's steps."""
-    return {name.rpartition("__")[2]: value for name, value in (model.fit_params or {}).items()}
-
-
 def patience_of(model: Model) -> int | None:
     """The patience in rounds, if the member is stopped early."""
     last = last_step(model.estimator)
     booster = booster_for(last)
     patience = model.early_stopping or (
-        booster.patience(last, _fit_params(model)) if booster else None
+        booster.patience(last, by_own_names(model.fit_params)) if booster else None
     )
     if patience and booster is None:
         raise KstackError(
             "early_stopping= is for XGBoost, LightGBM and CatBoost, bare or as a pipeline's last "
             f"step, and this is {type(last).__name__}. Use its own options instead."
         )
-    if patience and booster and not booster.can_rewind(last):
-        raise KstackError(
-            "A dart or linear booster changes its earlier rounds as it trains, so it cannot be "
-            "stopped early. Give it a fixed number of rounds."
-        )
+    if patience and booster and (reason := booster.why_cannot_stop(last)):
+        raise KstackError(f"It cannot be stopped early. {reason}")
     return patience
+
+
+def _check_columns(model: Model, X: Table) -> None:
+    if takes_raw_table(model.estimator) or not isinstance(X, pd.DataFrame):
+        return
+    booster, fit_params = booster_for(model.estimator), by_own_names(model.fit_params)
+    diet = booster.diet(model.estimator, list(X.columns), fit_params) if booster else None
+    refuse_collections(X, diet.untouched if diet else ())
 
 
 def _check_task(estimator: Any, problem: Problem) -> None:
@@ -112,7 +125,7 @@ def _check_task(estimator: Any, problem: Problem) -> None:
 
 
 def _check_fit_params(model: Model, problem: Problem) -> None:
-    given = _fit_params(model)
+    given = by_own_names(model.fit_params)
     last = last_step(model.estimator)
     if own := [name for name in _OWN_VALIDATION if name in given]:
         raise KstackError(
@@ -152,15 +165,23 @@ def _learns_log(model: Model, problem: Problem) -> bool:
 
 
 def _extra_rows(
-    model: Model, inputs: Inputs, like: Table, number: int, log: bool
-) -> tuple[Table, Array] | None:
+    model: Model,
+    inputs: Inputs,
+    like: Table,
+    own: tuple[Table, Table | None] | None,
+    number: int,
+    log: bool,
+) -> tuple[tuple[Table, Array] | None, Sequence[Ties]]:
+    """The extra rows as the member sees them, and their ties to the training rows."""
     if model.extra_rows is None:
-        return None
+        return None, ()
     if inputs.below:
         raise KstackError("extra_rows= is for level 1: the level below has not predicted them.")
     problem, (source, y) = inputs.problem, model.extra_rows
     target, where = problem.targets[number], "extra_rows"
-    X = without(as_table(source, where, text=text_columns(like)), problem.reserved)
+    whole = inputs.tables(number, features=own)[0]
+    table = as_table(source, where, text=text_columns(whole))
+    X = unselected = without(table, problem.reserved)
     if model.features is not None and not isinstance(X, pd.DataFrame):
         X = select(X, model.features)
     if isinstance(y, pd.DataFrame) and (y := column_named(y, target.name)) is None:
@@ -173,4 +194,10 @@ def _extra_rows(
     y = target.encode(pd.Series(np.asarray(y)), "The y of extra_rows")
     if log and y.min() <= -1:
         raise KstackError("The y of extra_rows goes below -1, so it has no logarithm.")
-    return align(X, like, where), y
+    X = align(X, like, where)
+    ties = find_copies(whole, unselected, like, X)
+    groups, names = problem.groups, problem.group_names
+    column = None if names is None or names.name is None else column_named(table, names.name)
+    if groups is not None and names is not None and column is not None:
+        ties += find_group_members(groups, names, column)
+    return (X, y), ties

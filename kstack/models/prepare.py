@@ -14,6 +14,7 @@ import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 
+from kstack.messages import KstackError
 from kstack.problem.ids import texts_of
 from kstack.problem.tables import recode
 from kstack.problem.types import Array, Table
@@ -22,6 +23,8 @@ from kstack.problem.types import Array, Table
 _MOST_INDICATORS = 32
 _ROWS_FOR_MEDIAN = 100_000
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
+#: Beyond any real value, and far enough from the limit of float32 to be scaled.
+_HUGE = 1e30
 _DAY = pd.Timedelta(days=1)
 
 Encoder = Callable[[pd.Series], Any]
@@ -87,6 +90,7 @@ def _is_view(encoded: Any, column: pd.Series) -> bool:
 def learn_preparation(X: Table, diet: Diet) -> Preparation:
     """Learn how to encode tables like ``X``."""
     if isinstance(X, pd.DataFrame):
+        refuse_collections(X, diet.untouched)
         encoders = {name: _encoder(column, diet) for name, column in X.items()}
         return Preparation(encoders, _names(list(X.columns), diet.plain_names))
     if diet.gaps or X.dtype.kind != "f":
@@ -109,7 +113,46 @@ class Numeric(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
 def is_text(column: pd.Series) -> bool:
     """Whether a column is encoded by its levels, and not read as numbers or dates."""
-    return _number_reader(column) is None
+    return number_reader(column) is None
+
+
+def holds_collections(column: pd.Series) -> bool:
+    """Whether a column has arrays, lists or the like in its cells."""
+    if column.dtype.kind != "O" or not (known := column.notna().to_numpy()).any():
+        return False
+    return isinstance(column.iloc[known.argmax()], np.ndarray | list | dict | set)
+
+
+def refuse_collections(X: Table, untouched: Collection[Hashable]) -> None:
+    """Refuse a column of arrays, unless it is among those that the estimator reads itself."""
+    if not isinstance(X, pd.DataFrame):
+        return
+    for name in X.columns[[dtype.kind == "O" for dtype in X.dtypes]]:
+        if name not in untouched and holds_collections(X[name]):
+            raise KstackError(
+                f"Column {name!r} holds an array or a list in each cell. Give each element a "
+                f"column of its own, as with pd.DataFrame(table[{name!r}].tolist()), or drop it."
+            )
+
+
+def without_huge_values(X: Table) -> Table:
+    """A copy with huge finite numbers clipped, or the table itself if it has none."""
+    if sparse.issparse(X):
+        data = without_huge_values(X.data)
+        return X if data is X.data else sparse.csr_matrix((data, X.indices, X.indptr), X.shape)
+    if isinstance(X, pd.DataFrame):
+        clipped = X
+        for name, column in X.items():
+            if column.dtype.kind != "f":
+                continue
+            values = _plain_numbers(column)
+            if (limited := without_huge_values(values)) is not values:
+                clipped = clipped.copy()
+                clipped[name] = limited
+        return clipped
+    if X.dtype != np.float64 or not (huge := np.isfinite(X) & (np.abs(X) > _HUGE)).any():
+        return X
+    return np.where(huge, np.copysign(_HUGE, X), X)
 
 
 def _names(columns: list[Hashable], plain: bool) -> dict[Hashable, str]:
@@ -124,7 +167,7 @@ def _names(columns: list[Hashable], plain: bool) -> dict[Hashable, str]:
 def _encoder(column: pd.Series, diet: Diet) -> Encoder:
     if column.name in diet.untouched:
         return _untouched
-    to_numbers = None if column.name in diet.categorical else _number_reader(column)
+    to_numbers = None if column.name in diet.categorical else number_reader(column)
     if to_numbers is not None:
         # A column with no values at all breaks some estimators that otherwise take gaps.
         fill = np.nan if diet.gaps and column.notna().any() else _median(to_numbers(column))
@@ -142,7 +185,7 @@ def _encoder(column: pd.Series, diet: Diet) -> Encoder:
     )
 
 
-def _number_reader(column: pd.Series) -> Callable[[pd.Series], Array] | None:
+def number_reader(column: pd.Series) -> Callable[[pd.Series], Array] | None:
     """How to read a column of numbers, durations or dates. None for any other column."""
     if column.dtype == "category":
         return None

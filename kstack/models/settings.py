@@ -1,12 +1,14 @@
 """Seeds, thread counts and costs of an estimator and all that is inside it."""
 
 import re
+from contextlib import AbstractContextManager, nullcontext
 from math import log2
 from numbers import Integral
 from typing import Any
 
 from kstack.models.anatomy import BOOSTERS, package_of, parts
 from kstack.models.boosters import booster_for
+from kstack.models.locks import SharedLock
 
 _THREADED = ("sklearn.ensemble._forest", "sklearn.neighbors")
 # These spend their time outside the GIL and keep no global state. Not among them: libsvm and
@@ -25,6 +27,10 @@ _THREAD_SAFE = tuple(
         ),
     )
 )
+#: Where an estimator that is not a booster names its device.
+_DEVICE_NAMES = ("device", "device_name", "accelerator")
+#: LightGBM has one thread count for the whole process, and crashes if it changes under a call.
+_GLOBAL_THREADS = SharedLock()
 
 
 def plan_seeds(estimator: Any, seed: int, repeat: int) -> list[tuple[Any, str, int]]:
@@ -40,6 +46,9 @@ def plan_seeds(estimator: Any, seed: int, repeat: int) -> list[tuple[Any, str, i
         # A string is scikit-learn's mark of a deprecated parameter that was left unset.
         if own is None or isinstance(own, str) or repeat:
             plan.append((part, name, (int(own) if isinstance(own, Integral) else seed) + repeat))
+        if booster and repeat:
+            others = booster.other_seeds(part)
+            plan += [(part, other, value + repeat) for other, value in others.items()]
     return plan
 
 
@@ -74,9 +83,45 @@ def configure(estimator: Any, seed: int, repeat: int, threads: int) -> None:
             part.n_jobs = threads if len(list(parts(part))) == 1 else 1
 
 
+def depends_on_threads(estimator: Any) -> bool:
+    """Whether another thread count would give other predictions."""
+    return any(
+        booster.depends_on_threads(part)
+        for part in parts(estimator)
+        if (booster := booster_for(part))
+    )
+
+
 def gains_from_threads(estimator: Any) -> bool:
     """Whether one fit is faster on several cores."""
-    return any(booster_for(p) or type(p).__module__.startswith(_THREADED) for p in parts(estimator))
+    threaded = (
+        booster_for(p) or type(p).__module__.startswith(_THREADED) for p in parts(estimator)
+    )
+    return any(threaded) and not depends_on_threads(estimator)
+
+
+def global_threads(estimator: Any) -> set[int]:
+    """The thread counts that an estimator's parts set for the whole process."""
+    counts = (
+        booster.global_threads(part) for part in parts(estimator) if (booster := booster_for(part))
+    )
+    return {count for count in counts if count is not None}
+
+
+def holding_global_threads(
+    estimator: Any, threads: int | None = None
+) -> AbstractContextManager[None]:
+    """A context in which no other thread changes the process's thread count to another.
+
+    The count is the estimator's own, or the ``threads`` that it is about to be configured with.
+    """
+    counts = global_threads(estimator)
+    if counts and threads:
+        counts = {threads}
+    # Any other estimator is not run beside others, and may itself run a stack.
+    if len(counts) == 1 and suits_threads(estimator):
+        return _GLOBAL_THREADS.hold(counts.pop())
+    return nullcontext()
 
 
 def suits_threads(estimator: Any) -> bool:
@@ -91,14 +136,28 @@ def suits_threads(estimator: Any) -> bool:
     )
 
 
-def gpus_of(estimator: Any) -> list[int] | None:
-    """The GPUs that an estimator names; none if any will do; None if it is not set to a GPU."""
-    for part in parts(estimator):
-        booster = booster_for(part)
-        device = booster.device(part) if booster else str(getattr(part, "device", ""))
-        if device.lower().startswith(("cuda", "gpu")):
-            spans = re.findall(r"(\d+)(?:-(\d+))?", device)
-            return [k for low, high in spans for k in range(int(low), int(high or low) + 1)]
+def gpus_of(estimator: Any, *, automatic: bool = True) -> list[int] | None:
+    """The GPUs that an estimator names; none if any will do; None if it is not set to a GPU.
+
+    With ``automatic``, that includes an estimator that takes a GPU whenever there is one.
+    """
+    by_part = (
+        booster.gpus(part) if (booster := booster_for(part)) else _gpus_of_part(part, automatic)
+        for part in parts(estimator)
+    )
+    named = [gpus for gpus in by_part if gpus is not None]
+    return sorted({gpu for gpus in named for gpu in gpus}) if named else None
+
+
+def _gpus_of_part(part: Any, automatic: bool) -> list[int] | None:
+    if any(cls.__module__.partition(".")[0] == "cuml" for cls in type(part).__mro__):
+        return []
+    for device in (getattr(part, name) for name in _DEVICE_NAMES if hasattr(part, name)):
+        text = str(device).lower()
+        if re.search(r"\b(cuda|gpu)\b", text):
+            return [int(number) for number in re.findall(r"\d+", text)]
+        if automatic and text in ("auto", "none"):
+            return []
     return None
 
 

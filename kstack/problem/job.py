@@ -99,6 +99,16 @@ class Job(ABC):
         return True
 
     @cached_property
+    def sets_global_threads(self) -> bool:
+        """Whether a fit's thread count holds for its whole process, as LightGBM's does."""
+        return False
+
+    @cached_property
+    def asks_for_gpu(self) -> bool:
+        """Whether a fit is set to a GPU, and does not merely take one if there is one."""
+        return False
+
+    @cached_property
     def gpus(self) -> Sequence[int] | None:
         """The GPUs that a fit names; none if any will do; None if it runs on the CPU."""
         return None

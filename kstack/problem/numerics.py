@@ -15,6 +15,16 @@ VERSIONS = {
     "the recipe's steps": 1,
     "combiners": 1,
     "scikit-learn's stacking": 1,
+    # Narrower kinds. Each holds only the fits that its version 2 changed.
+    "boosters that depend on their threads": 2,
+    "catboost's automatic learning rate": 2,
+    "catboost's class order": 2,
+    "catboost's model shrinkage": 2,
+    "margins of a single class": 2,
+    "stopping on a single class": 2,
+    "stopping on training rows": 2,
+    "stopping options": 2,
+    "warm starts": 2,
 }
 
 

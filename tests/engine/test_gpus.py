@@ -9,11 +9,22 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
+from threadpoolctl import threadpool_info
 
 from kstack import Model
 from kstack.models.settings import gpus_of
 from kstack.models.stopping import plan_watch
 from tests.helpers import Echo, booster, fit_one, numeric, quiet_stack
+
+
+class Threads(Echo):
+    """Reports how many threads it may use."""
+
+    def __init__(self, device):
+        self.device = device
+
+    def predict(self, X):
+        return np.full(len(X), max(pool["num_threads"] for pool in threadpool_info()))
 
 
 @pytest.mark.parametrize(
@@ -28,6 +39,17 @@ from tests.helpers import Echo, booster, fit_one, numeric, quiet_stack
         (booster("catboost", task_type="CPU"), None),
         (booster("catboost", task_type="GPU"), []),
         (booster("catboost", task_type="GPU", devices="0:2-3"), [0, 2, 3]),
+        (booster("catboost", task_type="GPU", devices=[1]), [1]),
+        (booster("catboost", task_type="GPU", devices="-1"), []),
+        (booster("lightgbm", device="CUDA", gpu_device_id=None), []),
+        (booster("lightgbm", device="cuda", gpu_device_id=-1), []),
+        (booster("lightgbm", device="cuda", num_gpu=2), [0, 1]),
+        (booster("lightgbm", device="cuda", num_gpu=2, gpu_device_id_list="2,3"), [2, 3]),
+        (Threads("auto"), []),
+        (Threads(None), []),
+        (Threads("cpu"), None),
+        (Threads(["cuda:1", "cuda:3"]), [1, 3]),
+        (type("Forest", (Echo,), {"__module__": "cuml.ensemble"})(), []),
         (Ridge(), None),
     ],
 )
@@ -46,6 +68,24 @@ def test_catboosts_way_of_stopping_on_a_gpu_sets_training_rows_aside(monkeypatch
     model.fit(X.iloc[watch.train], y[watch.train], eval_set=aside, early_stopping_rounds=5)
     assert model.tree_count_ < 300
     assert_allclose(got.test, model.predict(X_test))
+
+
+@pytest.mark.parametrize(("device", "notices"), [("cuda", 1), ("auto", 0)])
+def test_without_a_gpu_a_member_gets_all_the_cores(device, notices, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    X, y, _ = numeric("regression")
+    rows = np.arange(120)
+    model = Model(Threads(device), refit=True)
+    assert_allclose(fit_one(model, X, y, X, cv=[(rows[9:], rows[:9])], n_jobs=2).test, 2)
+    assert capsys.readouterr().err.count("No GPU was found for 'm'") == notices
+
+
+def test_without_a_gpu_xgboost_says_so_and_gives_the_cpus_numbers(monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    X, y, _ = numeric()
+    on_gpu, on_cpu = (fit_one(booster("xgboost", device=d), X, y, cv=2) for d in ("cuda", "cpu"))
+    assert_allclose(on_gpu.oof, on_cpu.oof, rtol=1e-5)
+    assert capsys.readouterr().err.count("No GPU was found for 'm'") == 1
 
 
 class Holder(Echo):

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -14,6 +15,15 @@ def test_predictions_that_no_memory_could_hold_are_refused_before_any_fit():
     stack = quiet_stack(y[:, None], np.zeros((2_000_000, 1)), target=y, metric="logloss")
     with pytest.raises(KstackError, match=r"predictions of level 1 would take 80,\d+ GB.*fewer"):
         stack.add_level([Model(LogisticRegression(), seeds=1000)]).run()
+
+
+def test_a_run_goes_ahead_where_the_swap_cannot_be_measured(monkeypatch):
+    def swap_memory():
+        raise RuntimeError("PdhAddEnglishCounterW failed. Performance counters may be disabled.")
+
+    monkeypatch.setattr(psutil, "swap_memory", swap_memory)
+    stack = quiet_stack(np.eye(20), target=np.arange(20) / 3).add_level([Ridge()])
+    assert stack.run().final.covered.all()
 
 
 def test_linear_refuses_too_many_classes_where_shrunk_takes_them():

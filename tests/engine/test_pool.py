@@ -1,8 +1,12 @@
+import functools
 import os
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import get_ident
 
+import lightgbm
 import numpy as np
 import pytest
 import sklearn
@@ -11,7 +15,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import SVC
 from threadpoolctl import threadpool_info
 
-from kstack import KstackError, Model
+from kstack import KstackError, Model, StackingRegressor
 from tests.helpers import BOOSTERS, Echo, booster, fit_one, numeric, quiet_stack, raw, run_script
 
 
@@ -31,6 +35,52 @@ def test_a_parallel_run_is_silent_and_gives_the_serial_numbers(more, capfd, tmp_
     assert capfd.readouterr() == ("", "")
     assert list(tmp_path.iterdir()) == []
     assert warnings.filters == filters
+
+
+@pytest.fixture
+def lightgbm_counts(monkeypatch):
+    """For each of LightGBM's fits and predictions, the thread counts in use when it began."""
+    running, seen = {}, []
+
+    def observed(method):
+        def call(self, *args, **options):
+            running[get_ident()] = self.get_params().get("num_threads") or self.n_jobs
+            seen.append(set(running.copy().values()))
+            try:
+                return method(self, *args, **options)
+            finally:
+                del running[get_ident()]
+
+        return functools.wraps(method)(call)
+
+    for name in ("fit", "predict"):
+        method = getattr(lightgbm.LGBMModel, name)
+        monkeypatch.setattr(lightgbm.LGBMModel, name, observed(method))
+    return seen
+
+
+def test_lightgbm_never_has_two_thread_counts_in_one_process(lightgbm_counts):
+    X, y, _ = numeric("regression", 1000)
+    members = {f"m{n}": booster("lightgbm", "regression", n) for n in (2, 9, 40)}
+    members["goss"] = booster("lightgbm", "regression", 5, data_sample_strategy="goss")
+    members["alias"] = booster("lightgbm", "regression", 5, num_threads=7)
+
+    def run(members, n_jobs):
+        stack = quiet_stack(X, target=y, cv=2, n_jobs=n_jobs).add_level(members)
+        return stack.run(keep_models=True).predict(X)
+
+    run(members, 4)
+    with ThreadPoolExecutor() as executor:
+        list(executor.map(run, [{"m": members["m40"]}] * 2, (2, 4)))
+    assert {len(counts) for counts in lightgbm_counts} == {1}
+    assert {1, 2} <= set.union(*lightgbm_counts) <= {1, 2, 3, 4}
+
+
+def test_nor_has_it_under_scikit_learns_interface(lightgbm_counts):
+    X, y, _ = numeric("regression", 1000)
+    members = [(f"m{n}", booster("lightgbm", "regression", n_jobs=n)) for n in (1, 2)]
+    StackingRegressor(members, cv=2, n_jobs=2).fit(X, y)
+    assert set(map(frozenset, lightgbm_counts)) == {frozenset({1}), frozenset({2})}
 
 
 class Meeting(Echo):

@@ -1,5 +1,6 @@
 """Any estimator, on any table, with any labels."""
 
+import catboost
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,7 +23,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import LinearSVC
 
 from kstack import KstackError, Model
-from tests.helpers import BOOSTERS, Echo, booster, fit_one, numeric, plain_loop, raw
+from tests.helpers import BOOSTERS, Echo, booster, fit_one, numeric, plain_loop, quiet_stack, raw
 
 BARE = {
     **{library: booster(library) for library in BOOSTERS},
@@ -247,6 +248,39 @@ def test_a_member_that_does_not_suit_the_task_is_named(model, task, message):
     X, y, _ = numeric(task)
     with pytest.raises(KstackError, match=f"'m'.*{message}"):
         fit_one(model, X, y)
+
+
+def test_catboosts_base_class_is_refused_with_the_cure():
+    X, y, _ = numeric()
+    base = catboost.CatBoost({"iterations": 3})
+    for model in (base, make_pipeline(StandardScaler(), base)):
+        with pytest.raises(KstackError, match=r"CatBoostClassifier\(\*\*params\)"):
+            fit_one(model, X, y)
+
+
+@pytest.mark.parametrize("cell", [list, np.array])
+@pytest.mark.parametrize("name", ["linear", "lightgbm", "catboost"])
+def test_a_column_of_arrays_is_refused_before_any_fit(name, cell):
+    X, y, _ = numeric()
+    X = X.assign(e=[cell(row) for row in X.to_numpy()], y=y)
+    stack = quiet_stack(X, target="y")
+    with pytest.raises(KstackError, match=r"cannot run\. Column 'e' holds an array"):
+        stack.add_level({"m": BARE[name]}).run()
+    assert stack.add("m", Model(BARE[name], features=["a"])).run().final.score > 0.7
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", [pd.DataFrame, np.array, sparse.csr_matrix])
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_number_beyond_float32_is_to_a_tree_like_any_large_one(piped, form):
+    X, y, X_test = numeric()
+    model = RandomForestClassifier(5, random_state=0)
+    model = make_pipeline(StandardScaler(with_mean=False), model) if piped else model
+    huge, large = (form(X_test.assign(a=np.sign(X_test["a"]) * size)) for size in (1e300, 1e6))
+    stack = quiet_stack(form(X), huge, target=y, cv=2).add_level({"m": Model(model, refit=True)})
+    expected = model.fit(form(X), y).predict_proba(large)[:, 1]
+    assert_allclose(stack.run(keep_models=True).final.test, expected)
+    assert_allclose(stack.predict_proba(huge)[:, 1], expected)
 
 
 def test_a_wrapper_that_learns_its_methods_in_fit_works():

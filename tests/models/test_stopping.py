@@ -131,6 +131,77 @@ def test_forward_splits_stop_on_the_tail_of_the_training_part(library):
     assert (list(watch.train), list(watch.sets[0])) == (list(range(72)), list(range(72, 80)))
 
 
+def stopped_on(library, X, y, train, valid, **params):
+    """The number of rounds that the library's own early stopping picks."""
+    model = booster(library, early_stopping_rounds=4, **params, **SILENT[library])
+    model.fit(X.iloc[train], y[train], eval_set=[(X.iloc[valid], y[valid])])
+    if library == "xgboost":
+        return model.best_iteration + 1
+    return model.best_iteration_ if library == "lightgbm" else model.tree_count_
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("library", BOOSTERS)
+def test_a_forward_fold_is_fitted_again_on_its_whole_training_part(library):
+    X, y, _ = numeric("regression", n=300)
+    rows, params = np.arange(300), {"task": "regression", **FAST}
+    model = Model(booster(library, rounds=40, **params), early_stopping=4)
+    result = fit_one(model, X, y, cv=[(rows[:200], rows[200:])])
+    rounds = stopped_on(library, X, y, rows[:180], rows[180:200], rounds=40, **params)
+    expected = booster(library, rounds=rounds, **params, **SILENT[library]).fit(X[:200], y[:200])
+    assert_allclose(result.oof[200:], expected.predict(X[200:]), rtol=1e-5)
+
+
+def test_rows_of_one_time_are_set_aside_together():
+    rows, times = np.arange(100), np.arange(100)[::-1] // 8
+    watch = plan_watch(rows, rows[:0], None, forward=True, cross=True, times=times)
+    assert list(watch.sets[0]) == list(range(12))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tail_with_one_class_is_lengthened_until_it_can_judge():
+    X, y, _ = numeric(n=300, seed=2)
+    y[180:200], rows, params = 0, np.arange(300), {"metric": "auc", **FAST}
+    model = Model(booster("lightgbm", rounds=40, **params), early_stopping=4)
+    result = fit_one(model, X, y, cv=[(rows[:200], rows[200:])])
+    rounds = stopped_on("lightgbm", X, y, rows[:140], rows[140:200], rounds=40, **params)
+    expected = booster("lightgbm", rounds=rounds, **params).fit(X[:200], y[:200])
+    assert rounds > 1
+    assert_allclose(result.oof[200:], expected.predict_proba(X[200:])[:, 1])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("library", "metric"),
+    [
+        ("xgboost", {"eval_metric": "auc"}),
+        ("lightgbm", {"metric": "auc"}),
+        ("catboost", {"eval_metric": "AUC"}),
+    ],
+)
+def test_a_half_with_one_class_has_no_say(library, metric):
+    X, y, _ = numeric(n=600)
+    train, valid, params = np.arange(200, 600), np.arange(200), {**FAST, **metric}
+    mute, judge = plan_watch(train, valid, None, forward=False, cross=True).sets
+    y[mute] = 0
+    model = Model(booster(library, rounds=40, **params), early_stopping=4)
+    result = fit_one(model, X, y, X, cv=[(train, valid)])
+
+    def picked_by(learned, watched):
+        rounds = stopped_on(library, X, y, learned, watched, rounds=40, **params)
+        short = booster(library, rounds=rounds, **params, **SILENT[library])
+        return short.fit(X.iloc[train], y[train]).predict_proba(X)[:, 1]
+
+    assert_allclose(result.test, picked_by(train, judge), rtol=1e-5)
+    assert_allclose(result.oof[mute], result.test[mute], rtol=1e-6)
+    aside = np.sort(train[np.random.RandomState(0).permutation(400) < 120])
+    expected = picked_by(np.setdiff1d(train, aside), aside)
+    assert_allclose(result.oof[judge], expected[judge], rtol=1e-5)
+
+    y[mute[0]] = 1  # Now that half can judge, which must not change its own predictions.
+    assert_array_equal(fit_one(model, X, y, cv=[(train, valid)]).oof[mute], result.oof[mute])
+
+
 losses = st.lists(st.integers(0, 9), min_size=25, max_size=25)
 
 
