@@ -128,6 +128,8 @@ class Proposer:
             dimension = self._space.dimensions[name] if isinstance(self._space, BuiltIn) else None
             if isinstance(dimension, Range):
                 value = dimension.default if value is None else value
+                if name.endswith("subsample") and not all(current_value(member, k) for k in more):
+                    value = 1.0  # It has no effect without the space's fixed settings.
             elif dimension and value in dimension:
                 value = _label(value, dimension.index(value))
             elif probe.settings.get(name) != probe.params[name]:

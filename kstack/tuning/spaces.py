@@ -83,6 +83,17 @@ _SPACES: dict[str, Mapping[str, Range | list[Any]]] = {
         "colsample_bytree": Range(0.2, 1.0, default=1.0),
         "reg_lambda": Range(0.1, 50.0, log=True, default=1.0),
     },
+    "XGBRF": {
+        "max_depth": Range(2, 16, default=6),
+        "min_child_weight": Range(0.1, 50.0, log=True, default=1.0),
+        "subsample": Range(0.5, 1.0),
+        "colsample_bynode": Range(0.2, 1.0),
+    },
+    "gblinear": {
+        "learning_rate": Range(0.01, 1.0, log=True, default=0.5),
+        "reg_lambda": Range(1e-5, 10.0, log=True),
+        "reg_alpha": Range(1e-6, 1.0, log=True),
+    },
     "CatBoost": {
         **_BOOSTED,
         "depth": Range(3, 8, default=6),
@@ -151,6 +162,8 @@ def built_in(name: str, member: Model | Combiner) -> BuiltIn:
         )
     if family == "LogisticRegression" and not isinstance(last.get_params().get("C"), Real):
         family = "Ridge"  # From scikit-learn 1.10, it takes alpha unless it is given C.
+    if getattr(last, "booster", None) == "gblinear":
+        family = "gblinear"
     dimensions = {
         parameter: own.around(current_value(member, prefix + parameter))
         if isinstance(own, Range)
@@ -159,12 +172,13 @@ def built_in(name: str, member: Model | Combiner) -> BuiltIn:
     }
     if isinstance(member, Model) and patience_of(member) and current_value(member, "learning_rate"):
         # With early stopping a lower rate is only slower, so the search would spend time on it.
-        del dimensions["learning_rate"]
+        dimensions.pop("learning_rate", None)
     if getattr(last, "kernel", None) in ("linear", "precomputed"):
         del dimensions["gamma"]
     booster = booster_for(last)
-    if booster and not booster.can_sample_rows(last):
-        dimensions.pop("subsample", None)
+    if booster:
+        ignored = booster.ignored_params(last)
+        dimensions = {key: own for key, own in dimensions.items() if key not in ignored}
     fixed = booster.to_sample_rows if booster and "subsample" in dimensions else {}
     return BuiltIn(
         {prefix + one: own for one, own in dimensions.items()},

@@ -1,7 +1,11 @@
+import re
+
 import numpy as np
 import optuna
 import pytest
+from numpy.testing import assert_allclose
 from optuna.trial import TrialState
+from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.ensemble import (
@@ -16,10 +20,13 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, SVR, LinearSVC
+from xgboost import XGBRegressor, XGBRFRegressor
 
 from kstack import Model
+from kstack.models.editing import current_value, edited
 from kstack.models.recipe.network import AnnealedRegressor
-from tests.helpers import BOOSTERS, booster, numeric, quiet_stack
+from kstack.tuning.spaces import built_in
+from tests.helpers import BOOSTERS, booster, fit_one, numeric, quiet_stack
 from tests.tuning.test_tune import ridge_stack
 
 
@@ -64,6 +71,64 @@ def test_a_lightgbm_alias_does_not_beat_the_tuned_value():
         "m", n_trials=2, space=lambda t: {"min_child_samples": t.suggest_int("n", 2, 9)}
     )
     assert study.trials[0].value < 0.55 < 0.7 < study.trials[1].value
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"eta": 0.02, "max_leaves": 5},
+        {"min_data": 9, "sub_feature": 0.5, "l2_regularization": 3.0, "lambda": 2.0},
+        {"min_data_per_leaf": 9, "bagging": 0.6, "bagging_freq": 1},
+    ],
+)
+def test_the_first_trial_records_the_values_that_lightgbm_used(params):
+    X, y, _ = numeric()
+    model = booster("lightgbm", rounds=2, verbose=-1, **params)
+    stack = quiet_stack(X, target=y, cv=2).add_level({"m": model})
+    recorded = stack.tune("m", n_trials=2).trials[0].params
+    used = dict(re.findall(r"\[(\w+): (.*)\]", model.fit(X, y).booster_.model_to_string()))
+    names = ["learning_rate", "num_leaves", "min_data_in_leaf", "bagging_fraction"]
+    names += ["feature_fraction", "lambda_l2"]
+    assert list(recorded.values()) == [float(used[name]) for name in names]
+
+
+def test_a_subsample_that_lightgbm_does_not_use_is_not_recorded():
+    X, y, _ = numeric()
+    stack = quiet_stack(X, target=y, cv=2).add_level({"m": booster("lightgbm", subsample=0.6)})
+    assert stack.tune("m", n_trials=2).trials[0].params["subsample"] == 1
+
+
+def test_a_tuned_alias_replaces_the_members_own_name_for_it():
+    X, y, _ = numeric()
+    member = Model(booster("lightgbm", num_iterations=9, num_leaves=9))
+    tuned = edited(member, {"n_estimators": 2, "max_leaves": 3})
+    assert current_value(tuned, "num_leaves") == 3
+    expected = booster("lightgbm", rounds=2, num_leaves=3)
+    assert_allclose(fit_one(tuned, X, y).oof, fit_one(expected, X, y).oof)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        XGBRegressor(n_estimators=3, n_jobs=1, booster="gblinear"),
+        XGBRFRegressor(n_estimators=3, n_jobs=1),
+        booster("lightgbm", "regression", 3, boosting_type="rf", subsample=0.6, subsample_freq=1),
+        booster("lightgbm", "regression", 3, boosting_type="GOSS"),
+    ],
+)
+def test_each_parameter_of_a_boosters_space_has_an_effect(model):
+    X, y, _ = numeric("regression")
+    for name, dimension in built_in("m", Model(model)).dimensions.items():
+        ends = (dimension.low, (dimension.low + dimension.high * 9) / 10)
+        low, high = (
+            clone(model).set_params(**{name: type(dimension.low)(end)}).fit(X, y).predict(X)
+            for end in ends
+        )
+        assert not np.allclose(low, high), name
+
+
+def test_a_random_forests_learning_rate_is_not_tuned():
+    assert "learning_rate" not in built_in("m", Model(XGBRFRegressor())).dimensions
 
 
 def test_a_space_reaches_any_step_with_any_choices():
