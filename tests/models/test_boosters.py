@@ -313,7 +313,9 @@ CATBOOST = {
     "metric_period": stopped(metric_period=10),
     "metric_period in fit": replace(stopped(), fit={"metric_period": 10}),
     "od_wait": Case(
-        params={"od_type": "Iter", "od_wait": 30, "n_estimators": 90, "learning_rate": 0.9},
+        "binary",
+        {"od_type": "Iter", "od_wait": 90, "n_estimators": 200, "eval_metric": "Accuracy"}
+        | {"learning_rate": 0.02},
         stops=True,
     ),
     "od_type alone": Case(params={"od_type": "Iter"}, stops=True),

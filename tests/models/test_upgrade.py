@@ -58,7 +58,7 @@ MEMBERS = """
                 CatBoostRegressor, monotone_constraints={"a": 1}, learning_rate=0.8
             ),
             "shrinkage": CatBoostRegressor(model_shrink_rate=0.05, **usual),
-            "changed: metric_period": stopped(CatBoostRegressor, metric_period=10),
+            "changed: metric_period": stopped(CatBoostRegressor, {"metric_period": 10}),
             "changed: copies": Model(Ridge(), extra_rows=(X[:50], value[:50])),
             "copies": Model(Ridge(), extra_rows=(X[300:450], value[300:450])),
         }
