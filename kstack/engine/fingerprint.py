@@ -4,11 +4,13 @@ import copyreg
 import enum
 import functools
 import logging
+import os
 import pickle
+import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 from types import (
     BuiltinFunctionType,
@@ -22,10 +24,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 from scipy import sparse
 
 from kstack.engine import bytecode
-from kstack.engine.origins import library_of, version_of
+from kstack.engine.origins import is_users_code, library_of, version_of
 
 #: Estimator parameters that change no prediction.
 _INERT = frozenset(
@@ -36,6 +39,22 @@ _CATBOOST_INERT = _INERT | {"allow_writing_files", "train_dir"}
 #: Where XGBoost and LightGBM keep the parameters that their signatures do not list.
 _MORE_PARAMETERS = ("kwargs", "_other_params")
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
+#: What Python puts in each module, and what no prediction depends on.
+_MODULE_METADATA = frozenset(
+    {"__name__", "__doc__", "__file__", "__cached__", "__path__", "__package__", "__spec__"}
+    | {"__loader__", "__builtins__", "__annotations__", "__conditional_annotations__"}
+)
+#: The functions in which Python 3.14 keeps annotations.
+_ANNOTATIONS = ("__annotate__", "__annotate_func__")
+#: The classes whose methods the user's code calls on its data, without naming the class.
+_TABLE_CLASSES = (
+    *(pd.DataFrame, pd.Series, pd.Index, DataFrameGroupBy, SeriesGroupBy),
+    *(sparse.csr_matrix, sparse.csr_array),
+)
+#: These look up any name in a formula among their caller's globals, as `pandas.eval` does.
+_FORMULA_LIBRARIES = ("numexpr", "patsy", "formulaic", "duckdb")
+#: The names of functions that read a file or a variable.
+_READERS = re.compile(r"environ|getenv|read(lines?|_\w+)?|(safe_)?load|loadtxt|genfromtxt|fromfile")
 
 
 class UnreadableError(Exception):
@@ -53,6 +72,10 @@ class Fingerprint:
     libraries: dict[str, str]
     #: The user's modules that the code comes from.
     modules: frozenset[str]
+    #: Whether that code names a function that reads a file or the environment.
+    may_read: bool = False
+    #: The functions in it that `functools.lru_cache` wraps.
+    memoized: tuple[Any, ...] = field(default=(), compare=False)
 
 
 def fingerprint(value: Any) -> Fingerprint:
@@ -60,6 +83,7 @@ def fingerprint(value: Any) -> Fingerprint:
     reader = _Reader()
     try:
         reader.read(value)
+        reader.read_indirect()
     except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
         raise UnreadableError(str(error)) from error
     return Fingerprint(
@@ -67,6 +91,8 @@ def fingerprint(value: Any) -> Fingerprint:
         reader.code.hexdigest() if reader.modules else "",
         {name: version for name in sorted(reader.libraries) if (version := version_of(name))},
         frozenset(reader.modules),
+        reader.may_read,
+        tuple(reader.memoized),
     )
 
 
@@ -80,6 +106,18 @@ class _Reader:
         self.open: dict[int, int] = {}
         #: Code that has been read, held so that its id is not reused.
         self.known: dict[int, tuple[int, Any]] = {}
+        #: The names that have been read from each namespace, by its id. None stands for all.
+        self.covered: set[tuple[int, str | None]] = set()
+        #: What is reached indirectly: a namespace, and a name in it or None for all.
+        self.indirect: list[tuple[Any, str | None]] = []
+        #: The globals that formulas can use, each with the pattern of such a name.
+        self.formula_scopes: list[tuple[dict[str, Any], str]] = []
+        #: All the text that has been read, since any of it may be a formula.
+        self.strings: set[str] = set()
+        #: Those that have been searched for the user's methods.
+        self.library_classes: set[type] = set()
+        self.memoized: list[Any] = []
+        self.may_read = False
 
     def write(self, *words: object) -> None:
         self.sink.update(repr(words).encode())
@@ -87,12 +125,46 @@ class _Reader:
     def read(self, value: Any) -> None:
         if type(value) in _ATOMS:
             self.write(value)
+            if type(value) is str:
+                self.strings.add(value)
         elif id(value) in self.open:
             self.write("cycle", len(self.open) - self.open[id(value)])
         else:
             self.open[id(value)] = len(self.open)
             self._read_object(value)
             del self.open[id(value)]
+
+    def read_indirect(self) -> None:
+        """Read what the code reaches other than by naming it, unless that has been read already.
+
+        It comes last, so that it adds nothing to the fingerprint of code that has no such reach.
+        """
+        with self._as_code():
+            while pending := self._take_indirect():
+                for owner, name in pending:
+                    if self._is_covered(owner, name):
+                        continue
+                    if name is None:
+                        self.modules.add(owner["__name__"])
+                        self._read_module(owner, None)
+                    else:
+                        self.covered.add((id(owner), name))
+                        namespace = vars(owner) if isinstance(owner, type) else owner
+                        self._read_member(name, namespace[name], None)
+
+    def _take_indirect(self) -> list[tuple[Any, str | None]]:
+        pending, self.indirect = self.indirect, []
+        for scope, pattern in self.formula_scopes:
+            names = {name for text in self.strings for name in re.findall(pattern, text)}
+            for name in sorted(names & scope.keys() - _MODULE_METADATA):
+                if not isinstance(scope[name], ModuleType):
+                    pending.append((scope, name))
+                elif not self._note_library(scope[name].__name__):
+                    pending.append((vars(scope[name]), None))
+        return [(owner, name) for owner, name in pending if not self._is_covered(owner, name)]
+
+    def _is_covered(self, owner: Any, name: str | None) -> bool:
+        return (id(owner), name) in self.covered or (id(owner), None) in self.covered
 
     def _read_object(self, value: Any) -> None:
         if type(value) in (list, tuple):
@@ -129,7 +201,10 @@ class _Reader:
         elif isinstance(value, type | FunctionType | ModuleType):
             self._read_named(value)
         elif isinstance(value, CodeType):
+            # The names of its variables and instructions are no formulas.
+            strings, self.strings = self.strings, set()
             self.read(bytecode.steps(value))
+            self.strings = strings
         else:
             self._read_instance(value)
 
@@ -179,12 +254,16 @@ class _Reader:
             value is one for one in (sys.stdout, sys.stderr)
         ):
             self.write("output")
+        elif cls is type(os.environ):
+            self.write("environment")  # The variables that a fit reads are noted with it.
         elif isinstance(value, staticmethod | classmethod):
             self.read((cls, value.__func__))
         elif isinstance(value, functools.partial):
             self.read((cls, value.func, value.args, value.keywords))
         elif callable(value) and library_of(cls.__module__) and hasattr(value, "__wrapped__"):
             self.read((cls, value.__wrapped__))  # As made by lru_cache or Numba.
+            if hasattr(value, "cache_clear") and is_users_code(value):
+                self.memoized.append(value)
         else:
             self._read_state(value)
 
@@ -227,12 +306,14 @@ class _Reader:
             self.write(module, name)
             if isinstance(value, FunctionType) and not _is_importable(value):
                 self._read_closure(value)  # A library made it for the user, as a decorator does.
+            elif isinstance(value, type):
+                self._note_patches(value)
             return
         self.write(name.rpartition(".")[2])
         self.modules.add(module)
         with self._as_code():
             if isinstance(value, ModuleType):
-                self._read_namespace(vars(value), attributes)
+                self._read_module(vars(value), attributes)
             elif id(value) in self.known:
                 self.write("known", self.known[id(value)][0])
             else:
@@ -252,8 +333,50 @@ class _Reader:
         self._read_closure(function)
         reach = bytecode.reach(function)
         for name, value in sorted(reach.values.items()):
-            if not name.startswith("__"):
+            if name not in _MODULE_METADATA:
+                self.covered.add((id(function.__globals__), name))
                 self._read_member(name, value, None if name in reach.whole else reach.attributes)
+        self._note_indirect(reach, function.__globals__)
+        self.may_read |= any(map(_READERS.fullmatch, reach.attributes))
+
+    def _note_indirect(self, reach: bytecode.Reach, scope: dict[str, Any]) -> None:
+        """Note the modules that a function passes on, and the patches and formulas that it uses."""
+        for module in reach.open_modules:
+            if not self._note_library(module.__name__):
+                self.indirect.append((vars(module), None))
+        used = list(reach.values.values())
+        for module, name in reach.taken:
+            used.append(value := vars(module).get(name))
+            if library_of(module.__name__) is None:
+                # The attributes that are taken from a submodule follow it in the list.
+                is_value = name in vars(module) and not isinstance(value, ModuleType)
+                if is_value and name not in _MODULE_METADATA:
+                    self.indirect.append((vars(module), name))
+            elif is_users_code(value):
+                self.indirect.append((vars(module), name))
+            elif isinstance(value, type):
+                self._note_patches(value)
+        for cls in _TABLE_CLASSES:
+            self._note_patches(cls, reach.attributes | reach.strings)
+        self.strings |= reach.strings
+        if "from_formula" in reach.attributes or any(map(_evaluates_formulas, used)):
+            self.formula_scopes.append((scope, r"\w+"))
+        elif reach.attributes & {"eval", "query"}:
+            # In f"a > @{name}", any other string may supply the name.
+            computed = any(re.search(r"@($|[{%])", text) for text in reach.strings)
+            self.formula_scopes.append((scope, r"\w+" if computed else r"@(\w+)"))
+
+    def _note_patches(self, cls: type, names: Collection[str] | None = None) -> None:
+        """Note the user's methods on a library's class: those in ``names``, or else all."""
+        for base in cls.__mro__:
+            if base in self.library_classes:
+                continue
+            if names is None:
+                self.library_classes.add(base)
+            namespace = vars(base)
+            for name in sorted(namespace if names is None else namespace.keys() & names):
+                if is_users_code(namespace[name]):
+                    self.indirect.append((base, name))
 
     def _read_closure(self, function: FunctionType) -> None:
         self.read([_content(cell) for cell in function.__closure__ or ()])
@@ -261,13 +384,17 @@ class _Reader:
     def _read_class(self, cls: Any) -> None:
         self.read(cls.__bases__)
         # scikit-learn adds these by itself, and other ones to a class that was sent to a worker.
-        own = {k: v for k, v in vars(cls).items() if type(v).__name__ != "RequestMethod"}
-        self._read_namespace(own, None)
+        for name, value in sorted(vars(cls).items()):
+            if type(value).__name__ != "RequestMethod" and not _is_metadata(name, value):
+                self._read_member(name, value, None)
 
-    def _read_namespace(self, namespace: Any, attributes: Collection[str] | None) -> None:
+    def _read_module(self, namespace: dict[str, Any], attributes: Collection[str] | None) -> None:
+        if attributes is None:
+            self.covered.add((id(namespace), None))
         for name, value in sorted(namespace.items()):
-            bookkeeping = name.startswith(("__", "_abc_")) and not callable(value)
-            if not bookkeeping and (attributes is None or name in attributes):
+            wanted = attributes is None or name in attributes or name == "__getattr__"
+            if wanted and not _is_metadata(name, value):
+                self.covered.add((id(namespace), name))
                 self._read_member(name, value, attributes)
 
     def _read_member(self, name: str, value: Any, attributes: Collection[str] | None) -> None:
@@ -279,6 +406,24 @@ class _Reader:
             del self.open[id(value)]
         else:
             self.read(value)
+
+
+def _is_metadata(name: str, value: Any) -> bool:
+    """Whether an entry of a class or a module is Python's own bookkeeping."""
+    special = (name.startswith("__") and name.endswith("__")) or name.startswith("_abc_")
+    return name in _ANNOTATIONS or (special and not callable(value))
+
+
+def _evaluates_formulas(value: Any) -> bool:
+    if isinstance(value, MethodType):
+        return value.__name__ == "from_formula"  # As are those of statsmodels.formula.api.
+    if isinstance(value, ModuleType):
+        module = value.__name__
+    elif isinstance(value, FunctionType):
+        module = value.__module__ or ""
+    else:
+        return False
+    return value is pd.eval or module.partition(".")[0] in _FORMULA_LIBRARIES
 
 
 def _is_importable(value: Any) -> bool:

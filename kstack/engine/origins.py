@@ -6,7 +6,8 @@ import sysconfig
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
+from typing import Any
 
 #: Their version number is enough. Any other package may have been reinstalled under the same one.
 _RELEASED = ("numpy", "pandas", "scipy", "sklearn", "xgboost", "lightgbm", "catboost", "pyarrow")
@@ -17,6 +18,18 @@ _PACKAGES = (
     _PATHS["purelib"],
     _PATHS["platlib"],
 )
+#: The attribute that holds the code, for each kind of wrapper around a method.
+_WRAPPERS = {
+    "property": "fget",
+    "staticmethod": "__func__",
+    "classmethod": "__func__",
+    "partial": "func",
+    "partialmethod": "func",
+    "cached_property": "func",
+    "_lru_cache_wrapper": "__wrapped__",
+    "Accessor": "_accessor",  # pandas 3
+    "CachedAccessor": "_accessor",  # pandas 2
+}
 
 
 def library_of(module_name: str | None) -> str | None:
@@ -32,11 +45,25 @@ def library_of(module_name: str | None) -> str | None:
     )
     if top == "__main__" or location is None:
         return None
-    return top if top in _RELEASED or _is_installed(location) else None
+    return top if top in _RELEASED or is_installed(location) else None
+
+
+def is_users_code(value: Any) -> bool:
+    """Whether an attribute of a library's class or module is code that the user has put there."""
+    if isinstance(value, FunctionType):
+        module = value.__globals__.get("__name__")
+    elif isinstance(value, type):
+        module = value.__module__
+    else:
+        holder = _WRAPPERS.get(type(value).__name__)
+        return holder is not None and is_users_code(getattr(value, holder, None))
+    # Generated code, such as a named tuple's, belongs to no module.
+    return module in sys.modules and library_of(module) is None
 
 
 @cache
-def _is_installed(location: str) -> bool:
+def is_installed(location: str) -> bool:
+    """Whether a file is part of Python or of an installed library."""
     path = Path(location).resolve()
     roots = (*_PACKAGES, _PATHS["stdlib"], _PATHS["platstdlib"])
     return "site-packages" in path.parts or any(
