@@ -3,11 +3,13 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from kstack.combiners.base import Combiner
+from kstack.engine.copying import copy_member
 from kstack.messages import KstackError, count, some, suggest
-from kstack.models.anatomy import last_step
+from kstack.models.anatomy import describe, last_step
 from kstack.models.model import Model
 from kstack.problem.folds import Folds
 from kstack.problem.imported import Imported
@@ -38,6 +40,8 @@ class Level:
     cv: Folds | int | None = None
     #: The searches that each member has been through, in order.
     searches: Mapping[str, Sequence[Search]] = field(default_factory=dict)
+    #: The class and parameters that each member had at the last run.
+    fitted_as: Mapping[str, Any] | None = None
 
     @property
     def trials(self) -> set[str]:
@@ -90,7 +94,7 @@ class Layout:
             )
         return self.levels[number - 1]
 
-    @property
+    @cached_property
     def numbers(self) -> dict[str, int]:
         """The level of each member."""
         return {name: number for number, level in self for name in level.members}
@@ -103,6 +107,19 @@ class Layout:
 
     def member(self, name: str) -> Member:
         return self[self.number_of(name)].members[name]
+
+    def as_fitted(self) -> "Layout":
+        """The layout with its members' parameters noted, since the user may go on to edit them."""
+        levels = (
+            replace(level, fitted_as={name: _describe(one) for name, one in level.own.items()})
+            for level in self.levels
+        )
+        return Layout(tuple(levels))
+
+    def description(self, name: str) -> Any:
+        """The class and parameters that a member's results come from, as plain JSON values."""
+        fitted_as = self[self.number_of(name)].fitted_as or {}
+        return fitted_as[name] if name in fitted_as else _describe(self.member(name))
 
     def place_for(self, members: Mapping[str, Member]) -> int:
         """The level with exactly these names, as when a cell is run twice; or else a new one."""
@@ -187,12 +204,12 @@ class Layout:
 
 
 def as_member(name: str, model: Any) -> Member:
-    """What was passed for one member."""
+    """A copy of what was passed for one member."""
     if not isinstance(name, str) or not name:
         raise KstackError(f"A member's name must be text, and {name!r} is not.")
     if isinstance(model, Model) and isinstance(model.estimator, Combiner):
         raise KstackError(f"{name!r} is a combiner inside a Model. Pass the combiner as it is.")
-    return model if isinstance(model, Model | Combiner) else Model(model)
+    return copy_member(model if isinstance(model, Model | Combiner) else Model(model))
 
 
 def as_members(models: Any) -> dict[str, Member]:
@@ -210,6 +227,10 @@ def as_members(models: Any) -> dict[str, Member]:
             raise KstackError(f"Two members are called {name!r}. Rename one.")
         members[name] = as_member(name, model)
     return members
+
+
+def _describe(member: Member) -> Any:
+    return describe(member.estimator if isinstance(member, Model) else member)
 
 
 def _free_name(model: Any, taken: Mapping[str, Member]) -> str:

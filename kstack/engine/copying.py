@@ -1,0 +1,86 @@
+"""Copying a member, so that later edits to what the user passed do not reach the stack."""
+
+import copy
+import pickle
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.frozen import FrozenEstimator
+
+from kstack.engine.fingerprint import UnreadableError, fingerprint
+from kstack.models.anatomy import fresh, parameters
+from kstack.models.model import Model
+
+T = TypeVar("T")
+
+_UNCOPYABLE = (TypeError, ValueError, RuntimeError, AttributeError, pickle.PicklingError)
+#: The last copy of each large object, by the original's id, for as long as a member holds it.
+_copies = WeakValueDictionary[int, Any]()
+
+
+def copy_member(member: T) -> T:
+    """A copy of a `Model` or a combiner. Members that are given one table share one copy of it."""
+    twin = copy.copy(member)
+    if not isinstance(member, Model):
+        vars(twin).update(_copy_value(vars(member)))
+        return twin
+    for name in (field.name for field in fields(member) if field.name != "estimator"):
+        vars(twin)[name] = _copy_value(getattr(member, name))
+    # What cannot be copied is refused when the member is planned, or fails in its fit.
+    with suppress(*_UNCOPYABLE):
+        vars(twin)["estimator"] = _sharing_tables(member.estimator, fresh(member.estimator))
+    return twin
+
+
+def _copy_value(value: Any) -> Any:
+    """A deep copy, which unlike `fresh` leaves a fitted estimator fitted."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_value, value))
+    if type(value) is dict:
+        return {key: _copy_value(item) for key, item in value.items()}
+    if isinstance(value, str | int | float | None):
+        return value
+    with suppress(UnreadableError, *_UNCOPYABLE):
+        if (earlier := _copies.get(id(value))) is not None and _equal(earlier, value):
+            return earlier
+        twin = copy.deepcopy(value)
+        # The copy of a fitted booster loses some of its state, and would change the fit.
+        if twin is not value and (_is_table(value) or _equal(twin, value)):
+            with suppress(TypeError):  # Not every type has weak references.
+                _copies[id(value)] = twin
+            return twin
+    return value
+
+
+def _sharing_tables(original: Any, twin: Any) -> Any:
+    """The result of `fresh`, with shared copies of its tables and its frozen estimators."""
+    if type(original) is not type(twin):
+        return twin
+    if _is_table(original) or isinstance(original, FrozenEstimator):
+        return _copy_value(original)
+    if type(original) in (list, tuple) and len(original) == len(twin):
+        return type(twin)(map(_sharing_tables, original, twin))
+    if type(original) is dict:
+        return {key: _sharing_tables(original.get(key), item) for key, item in twin.items()}
+    if twin is not original and hasattr(twin, "__dict__"):
+        state = vars(twin)
+        for name in state.keys() & vars(original).keys() & (parameters(original) or {}).keys():
+            state[name] = _sharing_tables(vars(original)[name], state[name])
+    return twin
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, pd.DataFrame | pd.Series | np.ndarray) or sparse.issparse(value)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    # A fingerprint leaves out how text and dates are stored.
+    layouts = [
+        (type(one), str(np.ravel(getattr(one, "dtypes", ())).tolist())) for one in (first, second)
+    ]
+    return layouts[0] == layouts[1] and fingerprint(first) == fingerprint(second)
