@@ -1,6 +1,7 @@
 """New rows through a stack whose models were kept."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 
 from kstack.engine.assemble import Models, summing_to_one
 from kstack.engine.layout import Layout, Member
+from kstack.engine.reads import ReadChecker, describe
 from kstack.engine.run import Plan
+from kstack.engine.tracing import Trace
 from kstack.messages import KstackError, notice, some
 from kstack.models.model import Model
 from kstack.models.planning import tables_for
@@ -133,6 +136,27 @@ def refuse_edited(results: Mapping[str, Predictions]) -> None:
         )
 
 
+@contextmanager
+def _same_reads(member: Predictions) -> Iterator[None]:
+    """Refuse predictions that read a file or a variable which has changed since the fit.
+
+    One that only the fit read may change freely.
+    """
+    each = [models for models in member.models or () if isinstance(models, Models)]
+    fitted = {name: found for models in each for name, found in (models.reads or {}).items()}
+    if not fitted:
+        yield
+        return
+    with Trace() as trace:
+        yield
+    again = {name: found for name, found in fitted.items() if name in trace.reads}
+    if changed := ReadChecker().first_change(again):
+        problem = f"{member.name!r} reads {describe(changed)}, which has changed since the fit."
+        if member.problem.has_features:
+            raise KstackError(f"{problem} Put it back, or call run(keep_models=True).")
+        notice(problem)  # A loaded stack cannot be fitted again, and may be on another machine.
+
+
 def _predict(
     layout: Layout,
     results: Mapping[str, Predictions],
@@ -158,8 +182,8 @@ def _predict(
         inputs = Inputs(bare, results[names[0]].folds, below, level.passthrough)
         for name in names:
             own, member = results[name], level.members[name]
-            test = side_by_side(
-                [
+            with _same_reads(own):
+                by_target = [
                     models(
                         tables_for(member, inputs, target)[1]
                         if isinstance(member, Model)
@@ -168,6 +192,6 @@ def _predict(
                     )
                     for target, models in enumerate(own.models or ())
                 ]
-            )
+            test = side_by_side(by_target)
             made[name] = own.with_test(summing_to_one(test, own.kind, problem), problem)
     return made

@@ -9,6 +9,7 @@ import pandas as pd
 from sklearn.utils.parallel import Parallel, delayed
 
 from kstack.engine.fingerprint import UnreadableError, fingerprint
+from kstack.engine.reads import Reads, TracedFit
 from kstack.problem.folds import Folds
 from kstack.problem.inputs import Inputs
 from kstack.problem.job import Fit, Job
@@ -31,6 +32,8 @@ class Models:
     recipe: Any
     #: The user's code in the recipe, with the globals that it reads, as it was for the fits.
     code: str
+    #: The files and environment variables that this code read for the fits.
+    reads: Reads | None = None
 
     @property
     def outdated(self) -> bool:
@@ -115,13 +118,16 @@ def summing_to_one(values: Array, kind: Kind, problem: Problem) -> Array:
 
 
 def _models(harvests: Sequence[Harvest]) -> list[Models] | None:
-    each = {one.job: [fit.model for fit in one.test_fits] for one in harvests}
-    if any(model is None for own in each.values() for model in own):
+    if any(fit.model is None for harvest in harvests for fit in harvest.test_fits):
         return None
-    return [
-        Models(own, job.log, job.suits_threads, job.recipe, _code_of(job.recipe))
-        for job, own in each.items()
-    ]
+    return [_models_of(harvest.job, harvest.test_fits) for harvest in harvests]
+
+
+def _models_of(job: Job, fits: Sequence[Fit]) -> Models:
+    traced = [fit for fit in fits if isinstance(fit, TracedFit)]
+    reads = {name: found for fit in traced for name, found in fit.reads.items()}
+    models = [fit.model for fit in fits]
+    return Models(models, job.log, job.suits_threads, job.recipe, _code_of(job.recipe), reads)
 
 
 def _code_of(recipe: Any) -> str:

@@ -4,23 +4,26 @@ docs/cache.md describes the format.
 """
 
 import json
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack, closing, suppress
+import secrets
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cached_property
 from hashlib import sha256
 from math import prod
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeGuard, get_args
 
 import numpy as np
 
+from kstack.engine.reads import TracedFit
 from kstack.engine.store import BorrowedStore, Store, holds_a_store
 from kstack.messages import KstackError, suggest
 from kstack.problem.job import Fit
 from kstack.problem.types import Kind
 
 FORMAT = 1
-_FIT, _MEMBER = "fit/", "member/"
+_FIT, _MEMBER, _USED, _REFRESHES = "fit/", "member/", "used/", "refreshes"
 _DTYPES = {name: np.dtype(name) for name in ("<f4", "<f8")}
 
 
@@ -37,7 +40,7 @@ class Entry:
     member: str | None
     size: int
     seconds: float
-    #: The members whose last run used it.
+    #: The members whose last run or search on some table used it.
     users: frozenset[str]
 
 
@@ -56,6 +59,8 @@ class Cache:
                 _check_format(store)
             if self._store.get("format") is None:
                 self._store.set("format", b"%d" % FORMAT)
+            #: For each store, the id of each member's last refresh.
+            self._refreshes = [_read_refreshes(store) for store in self._stores]
             self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
@@ -64,18 +69,57 @@ class Cache:
     def __exit__(self, *_: object) -> None:
         self._opened.close()
 
-    def load(self, key: str) -> Fit | None:
-        """The fit under ``key``, or None. Raises `DamagedError` if no copy of it is whole."""
+    def refresh(self, members: Collection[str]) -> None:
+        """Outdate all that any of the folders holds of these members."""
+        with self._store.transaction():
+            ids = _read_refreshes(self._store) | dict.fromkeys(members, secrets.token_hex(8))
+            self._store.set(_REFRESHES, _seal(_REFRESHES, {"ids": ids}))
+        self._refreshes[0] = ids
+        vars(self).pop("refresh_ids", None)
+
+    @cached_property
+    def refresh_ids(self) -> list[str]:
+        """The refreshes so far. What is stored from now on lists them, to show that it is newer.
+
+        Times would not do, since a cache may come from a machine with another clock.
+        """
+        return sorted({one for ids in self._refreshes for one in ids.values()})
+
+    def was_refreshed(self, member: str) -> bool:
+        return any(member in ids for ids in self._refreshes)
+
+    def predates_refresh(self, members: Iterable[Any], seen: Any, *, borrowed: bool) -> bool:
+        """Whether something that lists the refreshes ``seen`` is older than a member's last one.
+
+        A refresh in a folder that is only read does not outdate what the first folder holds.
+        """
+        refreshes = self._refreshes if borrowed else self._refreshes[:1]
+        last = [ids[name] for name in map(str, members) for ids in refreshes if name in ids]
+        return not all(isinstance(seen, list) and one in seen for one in last)
+
+    def load(
+        self, key: str, member: str = "", is_current: Callable[[Fit], bool] = lambda fit: True
+    ) -> Fit | None:
+        """The fit under ``key``, or None. Raises `DamagedError` if no copy of it is whole.
+
+        A copy is passed over if ``member``, or the member that it was fitted for, has been
+        refreshed since, or if it fails ``is_current``.
+        """
         damage = None
         for store in self._stores:
             if (value := store.get(_FIT + key)) is None:
                 continue
             try:
-                fit = _unpack(*_unseal(_FIT + key, value))
+                header, payload = _unseal(_FIT + key, value)
+                fit = _unpack(header, payload)
             except (DamagedError, KeyError, TypeError, ValueError, OverflowError) as error:
                 damage = error
                 continue
-            if store is not self._store:
+            members, borrowed = (member, header.get("member")), store is not self._store
+            refreshed = self.predates_refresh(members, header.get("refreshes"), borrowed=borrowed)
+            if refreshed or not is_current(fit):
+                continue
+            if borrowed:
                 # So that this folder alone is enough for the next run to carry on from.
                 self._store.set(_FIT + key, value)
             return fit
@@ -85,7 +129,7 @@ class Cache:
 
     def save(self, key: str, fit: Fit, member: str) -> None:
         arrays = [np.ascontiguousarray(a, a.dtype.newbyteorder("<")) for a in (fit.valid, fit.test)]
-        header = {
+        header: dict[str, Any] = {
             "member": member,
             "kind": fit.kind,
             "threshold": fit.threshold,
@@ -93,27 +137,41 @@ class Cache:
             "seconds": fit.seconds,
             "arrays": [(array.dtype.str, array.shape) for array in arrays],
         }
+        if isinstance(fit, TracedFit):
+            header["reads"] = fit.reads
+        if self.refresh_ids:
+            header["refreshes"] = self.refresh_ids
         payload = b"".join(array.tobytes() for array in arrays)
         self._store.set(_FIT + key, _seal(_FIT + key, header, payload))
 
     def last_run(self, member: str) -> dict[str, Any] | None:
         """What a member of this name was at its last run. It only ever explains, or lists."""
         for store in self._stores:
-            with suppress(DamagedError):
-                return _unseal(_MEMBER + member, store.get(_MEMBER + member) or b"")[0]
+            if record := _read_record(store, _MEMBER + member):
+                return record
         return None
 
     def record_run(self, member: str, record: dict[str, Any]) -> None:
-        key = _MEMBER + member
+        self._write_record(_MEMBER + member, record)
+
+    def record_use(self, member: str, context: str, keys: Sequence[str]) -> None:
+        """Note the fits that a member uses, in place of those that it last used in ``context``."""
+        self._write_record(f"{_USED}{context[:16]}/{member}", {"keys": keys})
+
+    def _write_record(self, key: str, record: dict[str, Any]) -> None:
         if self._store.get(key) != (value := _seal(key, record)):
             self._store.set(key, value)
+
+    def _records(self) -> dict[str, str]:
+        """The key of each record of a run or a use, and its member."""
+        runs = {key: key.removeprefix(_MEMBER) for key in self._store.keys(_MEMBER)}
+        return runs | {key: key.split("/", 2)[-1] for key in self._store.keys(_USED)}
 
     def entries(self) -> list[Entry]:
         """Every stored fit."""
         users: dict[str, set[str]] = {}
-        for name in self._store.keys(_MEMBER):
-            member = name.removeprefix(_MEMBER)
-            keys = (self.last_run(member) or {}).get("keys")
+        for record, member in self._records().items():
+            keys = (_read_record(self._store, record) or {}).get("keys")
             for key in keys if isinstance(keys, list) else ():
                 users.setdefault(_FIT + str(key), set()).add(member)
         entries = []
@@ -123,15 +181,19 @@ class Cache:
                 header, _ = _unseal(key, value)
                 owner, seconds = str(header["member"]), float(header["seconds"])
             except (DamagedError, KeyError, TypeError, ValueError):
-                owner, seconds = None, 0.0
-            entries.append(Entry(key, owner, len(value), seconds, frozenset(users.get(key, ()))))
+                header, owner, seconds = {}, None, 0.0
+            current = frozenset(
+                user
+                for user in users.get(key, ())
+                if not self.predates_refresh((user, owner), header.get("refreshes"), borrowed=False)
+            )
+            entries.append(Entry(key, owner, len(value), seconds, current))
         return entries
 
     def prune(self, members: Collection[str], *, outdated: bool, dry_run: bool) -> Sequence[Entry]:
         """Remove the fits of some members, or of all, and return them.
 
-        A fit that another member's last run used stays. Under ``outdated``, so does one that
-        any member's last run used.
+        A fit that another member uses stays. Under ``outdated``, so does one that any member uses.
         """
         entries = self.entries()
         known = {entry.member for entry in entries if entry.member}.union(
@@ -152,8 +214,9 @@ class Cache:
         if not dry_run:
             for entry in doomed:
                 self._store.delete(entry.key)
-            for name in () if outdated else members or known:
-                self._store.delete(_MEMBER + name)
+            for record, member in self._records().items():
+                if member in named and not outdated:
+                    self._store.delete(record)
         return doomed
 
 
@@ -167,9 +230,26 @@ def load_json(text: bytes) -> Any:
         raise ValueError("its JSON is nested too deeply") from error
 
 
+def maps_text_to_text(value: Any) -> TypeGuard[dict[str, str]]:
+    """Whether some loaded JSON is an object that holds only text."""
+    return isinstance(value, dict) and all(isinstance(item, str) for item in value.values())
+
+
 def _seal(key: str, header: dict[str, Any], payload: bytes = b"") -> bytes:
     body = json.dumps({"format": FORMAT, **header}).encode() + b"\n" + payload
     return _checksum(key, body) + body
+
+
+def _read_record(store: Store | BorrowedStore, key: str) -> dict[str, Any] | None:
+    try:
+        return _unseal(key, store.get(key) or b"")[0]
+    except DamagedError:
+        return None
+
+
+def _read_refreshes(store: Store | BorrowedStore) -> dict[str, str]:
+    ids = (_read_record(store, _REFRESHES) or {}).get("ids", {})
+    return ids if maps_text_to_text(ids) else {}
 
 
 def _check_format(store: Store | BorrowedStore) -> None:
@@ -215,4 +295,9 @@ def _unpack(header: dict[str, Any], payload: bytes) -> Fit:
     numbers = [threshold, seconds, *(value for name, value in details.items() if name != "weights")]
     if not all(isinstance(one, int | float) for one in numbers + details.get("weights", [])):
         raise DamagedError
-    return Fit(valid, test, header["kind"], float(threshold), details, float(seconds))
+    fit = Fit(valid, test, header["kind"], float(threshold), details, float(seconds))
+    if "reads" not in header:
+        return fit
+    if not maps_text_to_text(header["reads"]):
+        raise DamagedError
+    return TracedFit(**vars(fit), reads=header["reads"])

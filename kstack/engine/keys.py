@@ -9,8 +9,9 @@ from typing import Any
 import pandas as pd
 import sklearn
 
-from kstack.engine.fingerprint import Fingerprint, fingerprint
+from kstack.engine.fingerprint import Fingerprint, UnreadableError, fingerprint
 from kstack.problem.job import Job
+from kstack.problem.problem import Problem
 
 #: A fixed part of every key in cache format 1. `numerics.VERSIONS` has the parts that change.
 _FORMAT_1 = {"kstack's numerics": "2"}
@@ -40,6 +41,15 @@ class Places(Digests):
 
     def __call__(self, value: Any) -> str:
         return self._seen.setdefault(id(value), (value, str(id(value))))[1]
+
+
+def table_digest(problem: Problem, digests: Digests) -> str:
+    """What tells apart the tables that share a cache."""
+    targets = [digests(target.y) for target in problem.targets]
+    try:
+        return digest(targets, digests(problem.X), digests(problem.X_test))
+    except UnreadableError:
+        return digest(targets)
 
 
 @dataclass(frozen=True)

@@ -1,59 +1,91 @@
 """The fits of one level: those that the cache has, those made now, and those that failed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from kstack.engine.cache import Cache, DamagedError
-from kstack.engine.keys import reasons
+from kstack.engine.keys import digest, reasons, table_digest
 from kstack.engine.member import MemberPlan
+from kstack.engine.reads import ReadChecker, Reads, TracedFit, describe, path_of
 from kstack.engine.session import Session
+from kstack.engine.tracing import absolute
 from kstack.engine.unit import Failure, Outcome, Unit
 from kstack.messages import count, notice
 from kstack.problem.job import Fit
+from kstack.problem.problem import Problem
+
+#: Two fits agree if they differ by less than this share of their largest prediction.
+_ROUNDING = 1e-5
 
 
 class Ledger:
     """Members that are alike share their keys, and so their fits and their failures."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, problem: Problem | None = None) -> None:
+        self.session, self._problem = session, problem
         self.fits: dict[str, Fit] = {}
         self.failed: dict[MemberPlan, tuple[Unit, Failure]] = {}
         #: The keys that were fitted in this run.
         self.fresh: set[str] = set()
+        #: All that the user's code read for these fits.
+        self.reads: dict[str, str] = {}
+        #: The members whose kept models do not give the predictions that the cache has.
+        self.irreproducible: set[MemberPlan] = set()
         self._owners: dict[str, list[MemberPlan]] = {}
+        self._checker = ReadChecker()
+        #: For each member, a file or a variable that has changed since a stored fit read it.
+        self._changed: dict[MemberPlan, str] = {}
+        #: For each member, what its fits in this run have read and written so far.
+        self._traced: dict[MemberPlan, tuple[Reads, frozenset[str]]] = {}
 
     def lacking(self, plan: MemberPlan, units: Sequence[Unit]) -> list[Unit]:
         """Load what is stored, and return the units that must be fitted."""
-        lacking, damaged = [], 0
-        for unit in units:
+        stored: dict[Unit, Fit | None] = {}
+        damaged = 0
+        for unit in () if plan.name in self.session.refresh else units:
             try:
-                fit = None if plan.name in self.session.refresh else self._recall(plan, unit)
+                stored[unit] = self._recall(plan, unit)
             except DamagedError:
-                fit, damaged = None, damaged + 1
-            if fit is None:
+                damaged += 1
+        lacking, changed = [], self._changed.get(plan)
+        for unit in units:
+            fit = stored.get(unit)
+            # A fit may have used what another one read, without opening the file itself.
+            unsure = changed and isinstance(fit, TracedFit) and changed not in fit.reads
+            if fit is None or (unsure and unit.key not in self.fresh):
                 lacking.append(unit)
                 self._owners.setdefault(unit.key, []).append(plan)
             else:
-                self.fits[unit.key] = fit
+                self._hold(unit, fit)
         if damaged:
             notice(f"{plan.name!r} has {count(damaged, 'damaged fit')} in the cache, to be redone.")
         return lacking
 
-    def enter(self, unit: Unit, outcome: Outcome) -> None:
-        """Take a unit's outcome, and store a fit at once."""
+    def enter(self, unit: Unit, outcome: Outcome) -> list[Unit]:
+        """Take a unit's outcome, and store a fit at once. Return the units no longer wanted."""
         owners = self._owners[unit.key]
         if isinstance(outcome, Failure):
-            for plan in owners:
-                self.failed.setdefault(plan, (unit, outcome))
-            return
-        self.fits[unit.key] = outcome
+            failing = [plan for plan in owners if plan not in self.failed]
+            self.failed |= dict.fromkeys(failing, (unit, outcome))
+            units = [one for plan in failing for one in plan.units if one.key in self._owners]
+            return [one for one in units if not self.wants(one)]
+        fit = self._with_earlier_reads(owners[0], outcome)
+        if unit.keep and (stored := self._validated(unit)):
+            # Its predictions may have been scored, exported and built upon.
+            if not _agree(stored, fit):
+                self._report_irreproducible(owners)
+            fit = replace(stored, model=fit.model)
+        elif cache := self._cache(owners[0]):
+            cache.save(unit.key, fit, unit.member)
+        self._hold(unit, fit)
         self.fresh.add(unit.key)
         if unit.keep:
-            self.session.kept[unit.key] = outcome
+            self.session.kept[unit.key] = fit
         else:
             self.session.kept.pop(unit.key, None)
-        if cache := self._cache(owners[0]):
-            cache.save(unit.key, outcome, unit.member)
+        return [unit]
 
     def wants(self, unit: Unit) -> bool:
         """Whether a lacking unit is still to be fitted."""
@@ -71,17 +103,17 @@ class Ledger:
         """Say why a member that was fitted before must be fitted again."""
         if plan.unreadable and self.session.cache:
             notice(
-                f"{plan.name!r} runs uncached and on its own, since it holds something that cannot "
-                f"be fingerprinted ({plan.unreadable}). Create that inside fit instead."
+                f"{plan.name!r} runs uncached and on its own, since it cannot be fingerprinted "
+                f"({plan.unreadable}). Create locks and open files inside fit, and refer to your "
+                "own functions and modules by their names."
             )
         if cache := self._cache(plan):
             before = cache.last_run(plan.name)
+            why = list(reasons(before, plan.record(), upper)) if before else []
+            if plan in self._changed:
+                why.append(describe(self._changed[plan]))
             # A combiner takes no time, and is fitted again whenever anything below it is.
-            if (
-                before
-                and plan.units[0].job.travels
-                and (why := reasons(before, plan.record(), upper))
-            ):
+            if why and plan.units[0].job.travels:
                 self.session.progress.say(
                     f"Fitting {plan.name!r} again: {' and '.join(why)} changed."
                 )
@@ -89,17 +121,94 @@ class Ledger:
             self.record(plan)
 
     def record(self, plan: MemberPlan) -> None:
+        """Store what a member is in this run, and which fits it uses."""
         if cache := self._cache(plan):
             cache.record_run(plan.name, plan.record())
+            self.record_use(plan.name, [plan], "run")
+
+    def record_use(self, name: str, plans: Sequence[MemberPlan], purpose: str) -> None:
+        """Keep some fits from pruning, until the next use for this purpose on the same table."""
+        if cache := self._cache(plans[0]):
+            problem, digests = self._problem, self.session.digests
+            table = plans[0].record()["data"] if problem is None else table_digest(problem, digests)
+            keys = [unit.key for plan in plans for unit in plan.units]
+            cache.record_use(name, digest(table, purpose), keys)
 
     def _cache(self, plan: MemberPlan) -> Cache | None:
         return None if plan.unreadable else self.session.cache
 
+    def _hold(self, unit: Unit, fit: Fit) -> None:
+        self.fits[unit.key] = fit
+        if isinstance(fit, TracedFit):
+            self.reads |= fit.reads
+
     def _recall(self, plan: MemberPlan, unit: Unit) -> Fit | None:
-        if unit.key in self.session.kept or unit.keep:
-            return self.session.kept.get(unit.key)
+        kept, cache = self.session.kept.get(unit.key), self._cache(plan)
+        if kept is not None and self._is_current(plan, kept):
+            if not (cache and cache.was_refreshed(plan.name)):
+                return kept
+            # Another stack may have refreshed the member since this one kept its models.
+            stored = self._load(plan, unit)
+            if stored is not None and _agree(stored, kept):
+                return kept
+        if unit.keep:
+            return None
+        return self.fits[unit.key] if unit.key in self.fresh else self._load(plan, unit)
+
+    def _load(self, plan: MemberPlan, unit: Unit) -> Fit | None:
         cache = self._cache(plan)
-        fit = self.fits.get(unit.key) or (cache.load(unit.key) if cache else None)
+        if cache is None:
+            return None
+        fit = cache.load(unit.key, plan.name, lambda fit: self._is_current(plan, fit))
         if fit is not None and not unit.job.could_give(fit, len(unit.valid)):
             raise DamagedError
         return fit
+
+    def _is_current(self, plan: MemberPlan, fit: Fit) -> bool:
+        """Whether all that a fit read is as it was."""
+        if not isinstance(fit, TracedFit):
+            return not plan.may_read  # kstack 0.1.0 did not note reads.
+        if changed := self._checker.first_change(fit.reads):
+            self._changed[plan] = changed
+        return changed is None
+
+    def _validated(self, unit: Unit) -> Fit | None:
+        """The stored fit of a unit that was fitted again only for its model."""
+        try:
+            stored = [self._load(plan, unit) for plan in self._owners[unit.key]]
+        except DamagedError:
+            return None
+        return None if None in stored else stored[0]
+
+    def _with_earlier_reads(self, plan: MemberPlan, fit: Fit) -> Fit:
+        """A member may hold on to what an earlier fit read, or read back what that one wrote."""
+        if not isinstance(fit, TracedFit):
+            return fit
+        earlier, written = self._traced.get(plan, ({}, frozenset()))
+        reads = dict(earlier)
+        for name, found in fit.reads.items():
+            path = path_of(name) if written else None
+            if path is None or absolute(path) not in written:
+                reads[name] = found
+        self._traced[plan] = reads, written | fit.written
+        return replace(fit, reads=reads)
+
+    def _report_irreproducible(self, plans: Sequence[MemberPlan]) -> None:
+        for plan in plans:
+            if plan not in self.irreproducible:
+                self.irreproducible.add(plan)
+                notice(
+                    f"{plan.name!r} was fitted again to keep its models, and they disagree with "
+                    "its cached predictions: something in it is not seeded, or has changed unseen. "
+                    "The cached predictions are kept, and predict() uses the new models. To take "
+                    f"the new predictions, call run(keep_models=True, refresh=[{plan.name!r}])."
+                )
+
+
+def _agree(first: Fit, second: Fit) -> bool:
+    """Whether two fits' predictions are equal to within rounding."""
+    return all(
+        one.shape == other.shape
+        and np.allclose(one, other, rtol=0, atol=_ROUNDING * np.abs(one).max(initial=0))
+        for one, other in ((first.valid, second.valid), (first.test, second.test))
+    )

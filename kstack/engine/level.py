@@ -1,6 +1,7 @@
 """Running one level: read what the cache has, fit the rest, and store each fit as it ends."""
 
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -42,7 +43,7 @@ def run_level(
     at_least_one: bool = False,
 ) -> LevelResult:
     """Fit the members, by ``deadline`` on the monotonic clock unless one must still finish."""
-    ledger, title = Ledger(session), f"Level {number}"
+    ledger, title = Ledger(session, inputs.problem), f"Level {number}"
     plans = [MemberPlan(name, own, inputs.folds, session) for name, own in jobs.items()]
     lacking = {plan: ledger.lacking(plan, plan.units) for plan in plans}
     # Of units that are alike, one is fitted: the first, unless another's model is to be kept.
@@ -82,19 +83,22 @@ def fit_all(units: Sequence[Unit], ledger: Ledger, title: str) -> None:
     if size > 1:
         units.sort(key=lambda unit: -unit.cost)
     with ledger.session.progress.bar(title, len(units)) as bar:
-        while units := [unit for unit in units if ledger.wants(unit)]:
-            held = len(units) < 2 * size and _worth_holding(units, pool, size, seconds)
-            for unit, outcome in pool.step(() if held else units):
-                ledger.enter(unit, outcome)
+        # Unlike a dict, it finds its first item at once however many have been removed.
+        pending = OrderedDict((unit.key, unit) for unit in units if ledger.wants(unit))
+        while waiting := pending.values():
+            held = len(waiting) < 2 * size and _worth_holding(waiting, pool, size, seconds)
+            for unit, outcome in pool.step(() if held else waiting):
+                settled = ledger.enter(unit, outcome)
+                pool.stop(settled)
+                for one in settled:
+                    pending.pop(one.key, None)
                 bar.update()
                 if isinstance(outcome, Fit):
                     seconds[unit.job] = outcome.seconds
-            if ledger.failed:
-                pool.stop([unit for unit in units if not ledger.wants(unit)])
 
 
 def _worth_holding(
-    units: Sequence[Unit], pool: Pool, size: int, seconds: Mapping[Job, float]
+    units: Collection[Unit], pool: Pool, size: int, seconds: Mapping[Job, float]
 ) -> bool:
     """Whether the last few units should wait for the running ones, and then share all the cores.
 
@@ -114,6 +118,8 @@ def _finish(plan: MemberPlan, job: Job, ledger: Ledger, inputs: Inputs) -> Predi
     ledger.record(plan)
     fitted = any(unit.key in ledger.fresh for unit in plan.units)
     notes = ["not cached"] if plan.unreadable and ledger.session.cache else []
+    if plan in ledger.irreproducible:
+        notes.append("kept models disagree with the cache")
     if plan.n_seeds < job.n_seeds:
         notes.append(f"{plan.n_seeds} of {job.n_seeds} seeds")
     return assemble(plan.name, plan.harvests(ledger.fits), inputs, fitted=fitted, notes=notes)

@@ -22,7 +22,7 @@ class MemberPlan:
 
     def __init__(self, name: str, jobs: Sequence[Job], folds: Folds, session: Session) -> None:
         self.name, self._jobs, self._folds = name, jobs, folds
-        self._seed, self._keep = session.seed, session.keep_models
+        self._seed, self._keep, self._began = session.seed, session.keep_models, session.began
         #: Why the member cannot be cached, if it cannot.
         self.unreadable: str | None = None
         try:
@@ -52,6 +52,11 @@ class MemberPlan:
         return len(self._units)
 
     @property
+    def may_read(self) -> bool:
+        """Whether the user's code in it seems to read a file or an environment variable."""
+        return self._parcel.mark is not None and self._parcel.mark.may_read
+
+    @property
     def refits(self) -> bool:
         return self._jobs[0].refit
 
@@ -70,7 +75,7 @@ class MemberPlan:
         for job, units in zip(self._jobs if self.refits else (), self._units[repeat], strict=False):
             found = [] if fits is None else [fits[unit.key].details for unit in units]
             key = digest("refit", [unit.key for unit in units], found)
-            place = (None, rows, rows[:0], self._seed, repeat, self._keep, found)
+            place = (None, rows, rows[:0], self._seed, repeat, self._keep, found, self._began)
             self._refits[repeat].append(Unit(key, self.name, job, self._parcel, *place))
         return self._refits[repeat]
 
@@ -107,7 +112,7 @@ class MemberPlan:
         if self._seed is None:
             return []
         # The user's own code may draw from the global generators, which the stack's seed sets.
-        own = self._seed + repeat if self._parcel.own_code else None
+        own = self._seed + repeat if self._parcel.draws_globally else None
         return [*self._jobs[0].seeds(self._seed, repeat), own]
 
     def _fold_units(self, target: int, repeat: int) -> Iterator[Unit]:
@@ -118,4 +123,4 @@ class MemberPlan:
             if numerics := self._numerics[target][fold]:
                 key = digest(key, numerics)
             place = (fold, train, valid, self._seed, repeat, keep)
-            yield Unit(key, self.name, job, self._parcel, *place)
+            yield Unit(key, self.name, job, self._parcel, *place, run_began=self._began)

@@ -9,6 +9,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -26,11 +27,15 @@ class Parcel:
 
     def __init__(self, recipe: Any, mark: Fingerprint | None) -> None:
         self._recipe = recipe
-        self.mark = mark
+        self.mark = mark and replace(mark, memoized=())
+        #: The functions under `functools.lru_cache`, as the process that runs them has them.
+        self.memoized = mark.memoized if mark else ()
         self._packed: bytes | None = None
         #: The classes and functions in the recipe, in the same order in both processes.
         self._code: list[Any] = []
         self.own_code = mark is None or bool(mark.code)
+        #: Whether a fit may draw from global generators, as torch's layers and loaders all do.
+        self.draws_globally = mark is None or self.own_code or "torch" in mark.libraries
 
     def pack(self) -> bool:
         """Get ready to travel, and say whether that is possible."""
@@ -51,7 +56,7 @@ class Parcel:
         return self._packed is not None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_recipe": None, "_code": []}
+        return {**vars(self), "_recipe": None, "_code": [], "memoized": ()}
 
     def open(self) -> Any:
         """The recipe, or None if what arrived is not the code that was sent."""
@@ -59,9 +64,12 @@ class Parcel:
             return self._recipe
         try:
             recipe, self._code = pickle.loads(self._packed)
-            # Some code still goes by name: an import inside a function, or an lru_cache.
-            if self.own_code and fingerprint(recipe).code != self.mark.code:
-                return None
+            if self.own_code:
+                # Some code still goes by name: an import inside a function, or an lru_cache.
+                arrived = fingerprint(recipe)
+                if arrived.code != self.mark.code:
+                    return None
+                self.memoized = arrived.memoized
         except (ImportError, AttributeError, UnreadableError):
             return None
         for name, version in self.mark.libraries.items():

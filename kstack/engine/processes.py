@@ -10,19 +10,20 @@ import pickle
 import shutil
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from tempfile import gettempdir, mkdtemp
-from threading import Thread
+from threading import Thread, main_thread
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from joblib.externals.loky import ProcessPoolExecutor
 from joblib.externals.loky.backend import resource_tracker
 
+from kstack.engine.reads import THREAD_VARIABLES, WORKER_VARIABLES
 from kstack.engine.unit import Outcome, Unit
 from kstack.engine.venue import Elsewhere, Order, carry_out
 from kstack.messages import KstackError
@@ -32,7 +33,7 @@ Handle: TypeAlias = tuple[Path, list[slice]]
 
 _IDLE_SECONDS = 300
 # For libraries that a fit imports late, and that threadpoolctl has therefore not met.
-_ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "NUMEXPR")}
+_ONE_THREAD = dict.fromkeys(THREAD_VARIABLES, "1")
 
 #: CPU workers wait here between runs, since a new one takes a second or two to start.
 _resting: list[Any] = []
@@ -46,18 +47,31 @@ class Processes(Elsewhere):
         self._began = WeakKeyDictionary[Future[Any], float]()
         #: By device. A GPU's worker ends with the run, which frees its memory.
         self._idle: dict[str | None, list[Any]] = {None: _resting}
+        #: Python starts no more workers once its main thread has ended.
+        self._refused = False
 
     def start(self, order: Order) -> Future[Any]:
         packed, idle = self.pack(order), self._idle.setdefault(order.device, [])
-        mark = order.unit.parcel.mark
-        while True:
-            worker = idle.pop() if idle else _new_worker(order.device)
+        while idle:
             with suppress(RuntimeError):  # It was killed while it rested.
-                ready = worker.submit(_import, list(mark.libraries) if mark else [])
-                future: Future[Any] = worker.submit(_work, *packed, os.getcwd())  # noqa: PTH109
-                self._busy[future] = worker, order.device
-                ready.add_done_callback(lambda _, own=future: self._begin(own))
-                return future
+                return self._submit(idle.pop(), order, packed)
+        if main_thread().is_alive() and not self._refused:
+            try:
+                return self._submit(_new_worker(order.device), order, packed)
+            except RuntimeError:  # The main thread has just ended.
+                self._refused = True
+        # With this outcome, the pool runs the unit in the caller's thread.
+        future = Future[Any]()
+        future.set_result(None)
+        return future
+
+    def _submit(self, worker: Any, order: Order, packed: tuple[bytes, list[Any]]) -> Future[Any]:
+        mark = order.unit.parcel.mark
+        ready = worker.submit(_import, list(mark.libraries) if mark else [])
+        future: Future[Any] = worker.submit(_work, *packed, Path.cwd(), dict(os.environ))
+        self._busy[future] = worker, order.device
+        ready.add_done_callback(lambda _: self._begin(future))
+        return future
 
     def _begin(self, future: Future[Any]) -> None:
         self._began[future] = time.monotonic()
@@ -66,13 +80,16 @@ class Processes(Elsewhere):
         return self._began.get(future) or time.monotonic()
 
     def outcome(self, future: Future[Any], unit: Unit) -> Outcome | None:
+        if future not in self._busy:
+            return None
         worker, device = self._busy.pop(future)
         outcome = super().outcome(future, unit)
         self._idle[device].append(worker)
         return outcome
 
     def stop(self, future: Future[Any]) -> None:
-        self._busy.pop(future)[0].shutdown(kill_workers=True)
+        if future in self._busy:
+            self._busy.pop(future)[0].shutdown(kill_workers=True)
 
     def close(self, *, interrupted: bool) -> None:
         for device, idle in self._idle.items():
@@ -116,8 +133,16 @@ def _import(libraries: Sequence[str]) -> None:
         import_module(name)
 
 
-def _work(packed: bytes, handles: Sequence[Handle], folder: str) -> Outcome | None:
+def _work(
+    packed: bytes, handles: Sequence[Handle], folder: Path, environment: Mapping[str, str]
+) -> Outcome | None:
+    # A worker outlives its run, and the caller may have changed either since.
     os.chdir(folder)
+    for name in (os.environ.keys() | environment.keys()) - WORKER_VARIABLES:
+        if name not in environment:
+            del os.environ[name]
+        elif os.environ.get(name) != environment[name]:
+            os.environ[name] = environment[name]
     return carry_out(packed, [_fetch(*handle) for handle in handles])
 
 

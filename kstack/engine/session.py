@@ -1,5 +1,8 @@
 """What all the levels of one run share."""
 
+import os
+import re
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -10,6 +13,8 @@ from kstack.engine.cache import Cache
 from kstack.engine.keys import Digests
 from kstack.engine.pool import Pool
 from kstack.engine.progress import Progress
+from kstack.engine.store import holds_a_store
+from kstack.messages import KstackError
 from kstack.problem.job import Fit
 
 
@@ -26,6 +31,7 @@ class Session:
     #: Fits that still have their models, by key. The cache holds none.
     kept: dict[str, Fit] = field(default_factory=dict)
     digests: Digests = field(default_factory=Digests)
+    began: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)
@@ -46,10 +52,25 @@ class Resources:
             Cache(*self.caches) if self.caches else nullcontext() as cache,
             Pool(self.cores, self.width) as pool,
         ):
-            yield Session(cache, pool, self.progress, seed, **options)
+            session = Session(cache, pool, self.progress, seed, **options)
+            if cache and session.refresh:
+                cache.refresh(session.refresh)
+            yield session
 
 
 def cache_folders(cache: Any) -> list[Path]:
-    """The folders in what was passed as ``cache=``."""
+    """The folders in what was passed as ``cache=``, with ~ and $VARIABLE expanded."""
     folders = cache if isinstance(cache, list | tuple) else [] if cache is None else [cache]
-    return [Path(folder).expanduser().absolute() for folder in folders]
+    return [_expanded(Path(folder)).expanduser().absolute() for folder in folders]
+
+
+def _expanded(folder: Path) -> Path:
+    names = re.findall(r"\$\{?([A-Za-z_]\w*)", str(folder))
+    if holds_a_store(folder.expanduser()):  # It really has this name.
+        return folder
+    if unset := [name for name in names if not os.getenv(name)]:
+        raise KstackError(
+            f"The cache's path {folder} names the environment variable {unset[0]}, which is not "
+            "set. Set it, or give cache= (--cache) the folder's own path."
+        )
+    return Path(os.path.expandvars(folder))

@@ -106,6 +106,12 @@ class Store:
             disk.remove(disk.newest)  # No row names it, so no prune would free its space.
             raise
 
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Keep other processes from writing between a read and the write that depends on it."""
+        with _faults(self.folder), self._cache.transact():
+            yield
+
     def delete(self, key: str) -> None:
         with _faults(self.folder):
             self._cache.delete(key)

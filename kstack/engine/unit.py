@@ -1,6 +1,7 @@
 """One unit of work: a member, a target, a seed and a fold. It runs in any thread or process."""
 
 import random
+import sys
 import time
 import traceback
 import warnings
@@ -17,6 +18,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 from kstack.engine.devices import thread_pools
 from kstack.engine.parcel import Parcel
+from kstack.engine.reads import TracedFit
+from kstack.engine.tracing import Trace
 from kstack.messages import KstackError
 from kstack.problem.job import Fit, Job
 from kstack.problem.types import Rows
@@ -43,6 +46,8 @@ class Unit:
     keep: bool
     #: For a refit, what the fits of its folds found out.
     folds: Sequence[dict[str, Any]] = ()
+    #: On the system's clock.
+    run_began: float | None = None
 
     @cached_property
     def cost(self) -> float:
@@ -51,7 +56,7 @@ class Unit:
     @cached_property
     def shares_a_process(self) -> bool:
         """Whether it can run in a thread beside others, with the same result as alone."""
-        return self.job.suits_threads and not self.parcel.own_code and self.job.gpus is None
+        return self.job.suits_threads and not self.parcel.draws_globally and self.job.gpus is None
 
     def __getstate__(self) -> dict[str, Any]:
         # The recipe travels in the parcel, which keeps the user's code as it is in this process.
@@ -86,10 +91,13 @@ def perform(
             context.enter_context(sklearn.config_context(**config))
             if (recipe := unit.parcel.open()) is None:
                 return None
+            trace = Trace(unit.parcel.memoized, unit.run_began)
             job, seed, limit = replace(unit.job, recipe=recipe), unit.seed, limit_threads(threads)
             context.enter_context(nullcontext() if in_thread else limit)
-            if unit.parcel.own_code and seed is not None:
+            if unit.parcel.draws_globally and seed is not None:
                 context.enter_context(_global_seed(seed + unit.repeat))
+            if unit.parcel.own_code:
+                context.enter_context(trace)
             start = time.perf_counter()
             fit = job.fit(unit.train, unit.valid, seed or 0, unit.repeat, threads, unit.folds)
     except Exception as error:  # noqa: BLE001
@@ -99,6 +107,8 @@ def perform(
         return Failure(f"{kind}{error}".strip(), traceback.format_exc())
     if any(issubclass(category, ConvergenceWarning) for category in seen):
         fit.details["converged"] = False
+    if unit.parcel.own_code:
+        fit = TracedFit(**vars(fit), reads=trace.reads, written=frozenset(trace.written))
     return replace(fit, seconds=time.perf_counter() - start, model=fit.model if unit.keep else None)
 
 
@@ -127,7 +137,21 @@ def _global_seed(seed: int) -> Iterator[None]:
     random.seed(seed)
     np.random.seed(seed)
     try:
-        yield
+        with _torch_seed(seed):
+            yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
+
+
+@contextmanager
+def _torch_seed(seed: int) -> Iterator[None]:
+    # Fingerprinting has imported it if the member's code does.
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    # Asking for a GPU's state would start CUDA, for a fit that may not use it.
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices=gpus):
+        torch.manual_seed(seed)
+        yield

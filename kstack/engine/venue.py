@@ -78,7 +78,10 @@ class Threads(Venue):
                 future.set_exception(error)  # Such as SystemExit. The caller raises it.
 
         future = Future[Any]()
-        Thread(target=work, daemon=True).start()
+        try:
+            Thread(target=work, daemon=True).start()
+        except RuntimeError:  # Python 3.12 starts no more threads once its main thread has ended.
+            work()
         return future
 
     def stop(self, future: Future[Any]) -> None:

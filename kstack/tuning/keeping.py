@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from optuna.trial import FrozenTrial
 
+from kstack.combiners.base import Combiner
 from kstack.combiners.weights import BestWeights
-from kstack.engine.layout import Member
+from kstack.models.model import Model
 from kstack.problem.predictions import Predictions
 from kstack.tuning.judge import blend
 from kstack.tuning.race import Race, Runner
@@ -20,7 +21,7 @@ def worth_keeping(
     best: FrozenTrial,
     others: Sequence[Predictions],
     keep: int,
-) -> dict[str, Member]:
+) -> dict[str, Model | Combiner]:
     """The trials with the most weight in a blend with the winner and the rest of the level.
 
     The race drops most trials that differ from the winner, and those are the ones that add to

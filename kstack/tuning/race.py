@@ -61,15 +61,19 @@ class Race:
         self._best: Runner | None = None
         self._field: list[_Entry] = []
 
+    def plan(self, member: Model | Combiner) -> MemberPlan:
+        inputs = self.judge.inputs
+        jobs = plan_jobs(self.name, member, inputs)
+        return MemberPlan(self.name, jobs, inputs.folds, self.ledger.session)
+
     def runner(self, settings: Mapping[str, Any], number: int = 0) -> Runner:
         """A trial's setting, with what the cache has of it.
 
         Trials start on different splits. If all had to lead on the same one, each best would be
         luckier there than the last, until nothing could pass it.
         """
-        member, inputs = edited(self.member, settings), self.judge.inputs
-        jobs = plan_jobs(self.name, member, inputs)
-        plan = MemberPlan(self.name, jobs, inputs.folds, self.ledger.session)
+        member = edited(self.member, settings)
+        plan = self.plan(member)
         lacking = self.ledger.lacking(plan, plan.units)
         splits = [(number + lap) % self.n_laps for lap in range(self.n_laps)]
         return Runner(member, plan, {k: [u for u in lacking if u.fold == k] for k in splits})

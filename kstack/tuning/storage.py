@@ -15,6 +15,8 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.study import StudyDirection
 
+from kstack.engine.cache import Cache, maps_text_to_text
+from kstack.engine.reads import ReadChecker, Reads
 from kstack.messages import KstackError, notice
 
 FORMAT = 1
@@ -67,6 +69,38 @@ def open_study(
         yield study, file
     finally:
         lock.release()
+
+
+def claim(study: Study, name: str, cache: Cache | None, *, may_read: bool) -> bool:
+    """Say whether a study's trials still hold, and in a new one note what will tell that later.
+
+    They do not once the member has been refreshed, or something that their fits read has changed.
+    """
+    if cache is None:
+        return True
+    attrs = study.user_attrs
+    if not study.get_trials(deepcopy=False):
+        if cache.refresh_ids:
+            study.set_user_attr("refreshes", cache.refresh_ids)
+        if may_read:
+            study.set_user_attr("reads", {})
+        return True
+    if attrs.get("outdated"):
+        return False
+    if cache.predates_refresh((name, study.study_name), attrs.get("refreshes"), borrowed=True):
+        # The refresh may be known only to a folder that the next call goes without.
+        study.set_user_attr("outdated", True)
+        return False
+    if "reads" not in attrs:
+        return not may_read  # kstack 0.1.0 did not note reads.
+    return maps_text_to_text(attrs["reads"]) and not ReadChecker().first_change(attrs["reads"])
+
+
+def note_reads(study: Study, reads: Reads) -> None:
+    """Add to the files and environment variables that a study's trials depend on."""
+    noted = study.user_attrs.get("reads", {})
+    if reads.keys() - noted.keys():
+        study.set_user_attr("reads", {**reads, **noted})
 
 
 def read_study(file: Path, name: str, direction: StudyDirection) -> Study:

@@ -29,7 +29,7 @@ from kstack.tuning.keeping import worth_keeping
 from kstack.tuning.proposals import Proposer
 from kstack.tuning.race import Race
 from kstack.tuning.spaces import Space, built_in
-from kstack.tuning.storage import disk_faults, hushed, open_study
+from kstack.tuning.storage import claim, disk_faults, hushed, note_reads, open_study
 
 _GOALS = ("solo", "stack")
 
@@ -73,21 +73,31 @@ def tune(plan: Plan, tuning: Tuning, resources: Resources) -> tuple[Layout, optu
         proposer.as_given(member)  # A faulty space fails here, before any fit.
         inputs, others = _surroundings(plan, tuning, session)
         judge = Judge(inputs, others if tuning.goal == "stack" else ())
-        race = Race(name, member, proposer, judge, Ledger(session))
+        race = Race(name, member, proposer, judge, Ledger(session, plan.problem))
+        as_given = race.plan(member)
         identity = digest(
-            [unit.key for unit in race.runner({}).plan.units],
+            [unit.key for unit in as_given.units],
             mark if tuning.space else _mark(space, "The space"),
             _mark(metric, "The metric"),
             [session.digests(other.oof) for other in judge.partners],
             plan.seed,
         )
         about = {"metric": metric.name, "goal": tuning.goal}
-        with open_study(resources.caches, identity, name, direction, about) as (study, file):
-            _extend(study, file, race, tuning, deadline)
+        # A study that is outdated is left as it is, and the next one begins beside it.
+        while True:
+            with open_study(resources.caches, identity, name, direction, about) as (study, file):
+                with disk_faults(file):
+                    usable = claim(study, name, session.cache, may_read=as_given.may_read)
+                if usable:
+                    _extend(study, file, race, tuning, deadline)
+                    break
+            identity = digest(identity)
         best = _best(study)
         assert best is not None
         winner = edited(member, proposer.replay(best)) if best.number else None
         more = worth_keeping(race, study.trials, best, others, tuning.keep) if tuning.keep else {}
+        chosen = [race.plan(one) for one in (winner or member, *more.values())]
+        race.ledger.record_use(name, chosen, f"tune {mark}")
     if len(study.trials) > 2 and len({trial.value for trial in study.trials}) == 1:
         notice(
             f"Every trial of {name!r} scored exactly the same. Check the parameters' spelling: "
@@ -151,6 +161,7 @@ def _extend(
     with progress.bar(f"Tuning {tuning.name}", missing, "trial") as bar:
         for trial in race.run(stored, _best(study), tuning.n_trials, deadline) if missing else ():
             with disk_faults(file):
+                note_reads(study, race.ledger.reads)
                 study.add_trial(trial)
             if trial.state == TrialState.COMPLETE and (best := _best(study)):
                 bar.set_postfix_str(f"best {best.value:.5f}", refresh=False)
