@@ -36,7 +36,7 @@ def test_one_estimator_that_is_edited_in_a_loop_gives_each_setting():
 
 
 def test_later_edits_reach_no_table_no_fit_parameter_and_no_combiner():
-    table, extra, extra_y = X.copy(), X[:20].copy(), np.zeros(20)
+    table, extra, extra_y = X.copy(), X_test[:20].copy(), np.zeros(20)
     weights, shares = np.arange(120.0), {"data": 1, "extra": 0, "weighted": 0}
     members = {
         "data": Model(Echo(), data=(table, X_test)),
@@ -50,7 +50,7 @@ def test_later_edits_reach_no_table_no_fit_parameter_and_no_combiner():
     assert_allclose(stack["top"].oof, X["a"])
     assert_as_loop(stack, "weighted", Ridge(), np.arange(120.0))
     train, valid = stack.folds[0]
-    ridge = Ridge().fit(pd.concat([X.iloc[train], X[:20]]), [*y[train], *[0] * 20])
+    ridge = Ridge().fit(pd.concat([X.iloc[train], X_test[:20]]), [*y[train], *[0] * 20])
     assert_allclose(stack["extra"].oof[valid], ridge.predict(X.iloc[valid]))
 
 
