@@ -12,7 +12,7 @@ from kstack.combiners.shrunk import Shrunk
 from kstack.combiners.weights import BestWeights
 from kstack.messages import notice, some
 from kstack.models.model import Model
-from kstack.models.prepare import is_text
+from kstack.models.prepare import is_text, refuse_collections
 from kstack.models.recipe.kit import Kit
 from kstack.models.recipe.tidy import is_id
 from kstack.problem.dates import holds_dates
@@ -42,9 +42,6 @@ def base_level(stack: Stack, time_limit: float | None = None) -> dict[str, Model
     kit = Kit(problem, stack.folds, _useful_columns(problem), timed=time_limit is not None)
     ratios, means, scaled, emphasised = kit.ratios, kit.means, kit.scaled, kit.emphasised
     small = kit.small
-    if any(np.ptp(t.y[train]) == 0 for t in problem.targets for train, _ in stack.folds.splits):
-        notice("A fold's training rows all have the same target, so only the forest is fitted.")
-        return {"forest": kit.forest()}
     members = {
         "forest": kit.forest(),
         "lightgbm_quick": kit.quick_lightgbm(),
@@ -129,6 +126,7 @@ def _useful_columns(problem: Problem) -> list[Hashable] | None:
     names: list[Hashable] = list(range(X.shape[1]))
     parts = _useful_id_parts(problem)
     if isinstance(X, pd.DataFrame):
+        refuse_collections(X, ())
         names = list(X.columns)
         entity = problem.shift.entity
         if entity in X and is_text(X[entity]):

@@ -44,7 +44,7 @@ class Results:
     _author: str | None
     _sample: Sample | None
     #: The files that it was read from, which nothing that it writes may replace.
-    _files: list[Path]
+    _files: list[str]
 
     def __repr__(self) -> str:
         levels = (f"\n  level {n}: {some(level.members, 10)}" for n, level in self._plan.layout)

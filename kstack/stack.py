@@ -1,10 +1,8 @@
 """`Stack`: the verbs that build and run it. Those that read it are in `results`."""
 
-import os
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from kstack.engine.apply import in_use, warn_of_limits
@@ -18,6 +16,7 @@ from kstack.exchange.folder import Download, GuessedMetric, read_folder
 from kstack.exchange.importing import Request, import_members
 from kstack.exchange.native import folds_from
 from kstack.exchange.saved import read
+from kstack.exchange.sources import absolute_paths
 from kstack.exchange.submission import make_form
 from kstack.messages import count, notice, some
 from kstack.problem.imported import Missing, flag_in_sample
@@ -129,7 +128,7 @@ class Stack(Results):
         self._author = author
         self._kept: dict[str, Fit] = {}
         self._sample = None
-        self._files = _paths(train, test)
+        self._files = absolute_paths([train, test, cv if names_a_file(cv) else None])
         self._results = {}
         self._introduce(metric)
 
@@ -148,7 +147,8 @@ class Stack(Results):
         """A stack that knows its sample submission, for kstack's own fronts."""
         stack = cls(download.train, download.test, **download.options)
         make_form(stack.problem, download.sample)
-        stack._sample, stack._files = download.sample, [file.absolute() for file in download.files]
+        stack._sample = download.sample
+        stack._files += absolute_paths(download.files)
         return stack
 
     def add_level(
@@ -282,7 +282,7 @@ class Stack(Results):
             Whether to hold the fitted models in memory, for `predict` and `save`. The cache has
             no models, so what it would have supplied is fitted again.
         refresh : list of str
-            Members to fit again whatever the cache holds.
+            Members to fit again. All their cached fits and studies are outdated from now on.
         """
         deadline = deadline_after(time_limit, "time_limit")
         plan = replace(
@@ -291,6 +291,7 @@ class Stack(Results):
         refresh = as_names(refresh)
         for name in refresh:
             plan.layout.number_of(name)
+        plan = replace(plan, layout=plan.layout.as_fitted())
         jobs = plan.rehearse()
         if keep_models:
             warn_of_limits(plan.layout)
@@ -372,9 +373,6 @@ def load(path: FilePath, test: Any = None) -> Stack:
         saved = saved.with_test(test, stack.final.name, count_cores(-1))
     stack._plan, stack._results, stack._kept = saved.plan, saved.results, {}
     stack._resources = Resources((), count_cores(-1), Progress(saved.verbose))
-    stack._sample, stack._author, stack._files = saved.sample, saved.author, _paths(path, test)
+    stack._sample, stack._author = saved.sample, saved.author
+    stack._files = absolute_paths([path, test, *saved.files])
     return stack
-
-
-def _paths(*sources: Any) -> list[Path]:
-    return [Path(one).absolute() for one in sources if isinstance(one, str | os.PathLike)]

@@ -15,14 +15,12 @@ from kstack.engine.tracing import Trace
 from kstack.messages import KstackError, notice, some
 from kstack.models.model import Model
 from kstack.models.planning import tables_for
-from kstack.problem.columns import column_named, names_in, without
-from kstack.problem.ids import check_ids
 from kstack.problem.imported import Imported
 from kstack.problem.inputs import Inputs
 from kstack.problem.job import Fit
 from kstack.problem.predictions import Predictions
 from kstack.problem.problem import Problem, side_by_side
-from kstack.problem.tables import align, as_table, take, text_columns
+from kstack.problem.tables import take
 
 #: Threads would take longer to start than this many rows take to predict.
 _FEW_ROWS = 10_000
@@ -35,22 +33,9 @@ def apply(
     layout = plan.layout
     needed = require_models(layout, results, names)
     made = _predict(
-        layout, results, needed, problem_for(plan.problem, X, "The table to predict"), cores
+        layout, results, needed, plan.problem.with_test(X, "The table to predict"), cores
     )
     return {name: made[name] for name in names}
-
-
-def problem_for(trained: Problem, X: Any, where: str, *, ids: bool = False) -> Problem:
-    """The problem with other test rows, and with their ``ids`` if the stack has an id column."""
-    name = (trained.ids if trained.test_ids is None else trained.test_ids).name
-    table = as_table(X, where, verbatim=names_in(name), text=text_columns(trained.X))
-    own = None
-    if ids and (column := None if name is None else column_named(table, name)) is not None:
-        own = check_ids(column, where)
-    elif ids and name in trained.reserved:
-        raise KstackError(f"{where} lacks the id column {name!r}, which the submission needs.")
-    features = align(without(table, trained.reserved), trained.X, where)
-    return replace(trained, X_test=features, test_ids=own)
 
 
 def fill_tests(

@@ -147,7 +147,7 @@ def _work(
 
 
 def _new_worker(device: str | None) -> Any:
-    env = _ONE_THREAD if device is None else {"CUDA_VISIBLE_DEVICES": device} if device else {}
+    env = _ONE_THREAD if device is None else {"CUDA_VISIBLE_DEVICES": device}
     return ProcessPoolExecutor(
         1, timeout=_IDLE_SECONDS, initializer=_serve, initargs=(os.getpid(),), env=env
     )

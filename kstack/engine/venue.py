@@ -26,7 +26,7 @@ class Order:
     unit: Unit
     threads: int
     config: dict[str, Any]
-    #: For a unit on a GPU, those that its process may see; empty if they could not be listed.
+    #: For a unit on a GPU, those that its process may see.
     device: str | None = None
 
 

@@ -17,8 +17,6 @@ from kstack.exchange.joining import Joins
 from kstack.exchange.row_order import column_digests
 from kstack.exchange.versions import provenance
 from kstack.messages import KstackError
-from kstack.models.anatomy import describe
-from kstack.models.model import Model
 from kstack.problem.ids import text_of
 from kstack.problem.imported import Imported
 from kstack.problem.kinds import narrow
@@ -46,6 +44,8 @@ def export(
         header = file.header | origin
         if isinstance(member, Imported):
             header |= {key: member.header[key] for key in _THEIRS if key in member.header}
+        else:
+            header["estimator"] = layout.description(name)
         file = replace(file, header=header)
         # Named by its content, so that different predictions never overwrite each other.
         stem = f"{_plain(header['author'])}-{_plain(header['name'])}"
@@ -87,9 +87,7 @@ def _contents(
         "labels_digest": joins.labels_digest(),
         "forward": own.folds.forward and folds == own.folds.packed,
         "caveats": imported.header.get("caveats", []) if imported else list(own.caveats),
-        "estimator": None
-        if imported
-        else describe(member.estimator if isinstance(member, Model) else member),
+        "estimator": None,
     }
     first = problem.targets[0]
     if first.on_positions:

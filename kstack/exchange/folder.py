@@ -12,7 +12,7 @@ from kstack.messages import KstackError, notice, some
 from kstack.problem.amounts import Amounts
 from kstack.problem.column_types import MANY_VALUES
 from kstack.problem.columns import names_in, target_names
-from kstack.problem.delimited import Parsing, is_text
+from kstack.problem.delimited import Parsing
 from kstack.problem.files import (
     PARQUET,
     find_column,
@@ -21,7 +21,7 @@ from kstack.problem.files import (
     read_header,
     read_table,
 )
-from kstack.problem.ids import as_text
+from kstack.problem.ids import as_text, holds_strings
 from kstack.problem.intake import read_tables, reading_options
 from kstack.problem.positive_class import label_named
 from kstack.problem.target import make_target
@@ -100,6 +100,8 @@ def with_sample_options(download: Download, answers: Sequence[Any], target: pd.S
     if options.get("metric") is None and "task" not in options:
         name = _implied_metric(download.sample, answers, target)
         options["metric"] = name and GuessedMetric(name)
+    elif options.get("metric") == "gini" and len(answers) == 1 and target.nunique() > 2:
+        options.setdefault("task", "regression")  # Classes would need a column each.
     if len(answers) == 1 and "pos_label" not in options and target.nunique() == 2:
         options["pos_label"] = label_named(answers[0], target.dropna().unique().tolist())
     return replace(download, options=options)
@@ -210,7 +212,7 @@ def _implied_metric(sample: Sample, answers: Sequence[Any], column: pd.Series) -
     """A metric whose submissions look like the sample, where the default's would not."""
     if len(answers) > 1:
         return "logloss" if column.nunique() > 2 else None
-    many_texts = is_text(column) and column.nunique() > MANY_VALUES
+    many_texts = holds_strings(column) and column.nunique() > MANY_VALUES
     if many_texts and Amounts(column.dropna()[:1000]).has_digits.mean() > 0.9:
         return None  # Amounts such as $1,200, which the stack will read as numbers.
     target = make_target(column.dropna(), None, None)

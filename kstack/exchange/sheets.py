@@ -18,7 +18,7 @@ from kstack.exchange.sources import PICKLES, as_test_half, is_oof
 from kstack.messages import KstackError, count, notice, some, suggest
 from kstack.problem.amounts import Amounts
 from kstack.problem.column_types import ColumnTypes, Numbers
-from kstack.problem.delimited import UNNAMED, Parsing, is_text
+from kstack.problem.delimited import UNNAMED, Parsing
 from kstack.problem.files import (
     PARQUET,
     UNREADABLE,
@@ -27,6 +27,7 @@ from kstack.problem.files import (
     read_table,
     reading,
 )
+from kstack.problem.ids import holds_strings
 from kstack.problem.types import Rows
 
 _NOT_PREDICTIONS = re.compile(rf"{ID_NAME}|index|row|part|split_\d+|{UNNAMED}", re.I)
@@ -192,7 +193,7 @@ def _line_up(table: pd.DataFrame, origin: str, join: Join, id: Hashable | None) 
 
 def _with_numbers(table: pd.DataFrame, origin: str) -> pd.DataFrame:
     """The table with numbers for text such as 0,25. A prediction's stray text is an error later."""
-    texts = [name for name, column in table.items() if is_text(column)]
+    texts = [name for name, column in table.items() if holds_strings(column)]
     numeric = [name for name in texts if Amounts(table[name].dropna()).has_digits.all()]
     types = ColumnTypes().inferred(table[numeric], {})
     found = {name: own for name, own in types.columns.items() if isinstance(own, Numbers)}

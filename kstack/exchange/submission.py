@@ -1,9 +1,7 @@
 """Writing a submission in the sample's header, ids and order."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,15 +67,6 @@ def make_form(problem: Problem, sample: Sample | None) -> Form:
     if label is None:
         return form
     return replace(form, label=label, indicators=indicators_in(sample.table[columns[0]], labels))
-
-
-def refuse_overwriting(path: FilePath, inputs: Iterable[Any]) -> None:
-    """Keep a submission off the files that the stack was read from."""
-    files = {
-        Path(one).expanduser().resolve() for one in inputs if isinstance(one, str | os.PathLike)
-    }
-    if Path(path).expanduser().resolve() in files:
-        raise KstackError(f"{path} is the sample or a table of this stack. Write to another path.")
 
 
 def write_submission(

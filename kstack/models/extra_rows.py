@@ -10,6 +10,7 @@ from scipy import sparse
 
 from kstack.messages import KstackError
 from kstack.models.prepare import holds_collections, number_reader
+from kstack.problem.column_types import ColumnTypes
 from kstack.problem.files import find_column
 from kstack.problem.ids import texts_of
 from kstack.problem.tables import align, recode
@@ -31,20 +32,22 @@ def usable_with(train: Rows, ties: Sequence[Ties], n_extra: int) -> Array:
     return usable
 
 
-def find_copies(X: Table, extra: Table, features: Table, extra_features: Table) -> list[Ties]:
+def find_copies(
+    X: Table, extra: Table, features: Table, extra_features: Table, types: ColumnTypes
+) -> list[Ties]:
     """Tie the extra rows to the training rows that they repeat.
 
     Rows are compared on all the columns that ``X`` and ``extra`` share, since distinct rows may
     coincide on the ``features`` that a member sees. Labels take no part, or a row's own label
     would sway its prediction.
     """
-    by_features = _equal_rows(features, extra_features)
+    by_features = _equal_rows(features, extra_features, types)
     by_name = isinstance(X, pd.DataFrame) and isinstance(extra, pd.DataFrame)
     tell_rows_apart = by_features[0].max() == X.shape[0] - 1
     if X is features or tell_rows_apart or not (by_name or extra.shape[1] == X.shape[1]):
         ties = by_features
     else:
-        ties = _equal_rows(X, extra if by_name else align(extra, X, "extra_rows"))
+        ties = _equal_rows(X, extra if by_name else align(extra, X, types, "extra_rows"), types)
     return [ties] if (ties[1] >= 0).any() else []
 
 
@@ -55,11 +58,11 @@ def find_group_members(groups: Rows, names: pd.Index, column: pd.Series) -> list
     return [(texts.unique().get_indexer(texts)[groups], codes)] if (codes >= 0).any() else []
 
 
-def _equal_rows(X: Table, extra: Table) -> Ties:
+def _equal_rows(X: Table, extra: Table, types: ColumnTypes) -> Ties:
     if sparse.issparse(X):
         hashes, extra_hashes = _sparse_hashes(X), _sparse_hashes(extra)
     else:
-        hashes, extra_hashes = _dense_hashes(pd.DataFrame(X), pd.DataFrame(extra))
+        hashes, extra_hashes = _dense_hashes(pd.DataFrame(X), pd.DataFrame(extra), types)
     codes, distinct = pd.factorize(hashes)
     extra_codes = pd.Index(distinct).get_indexer(pd.Index(extra_hashes))
     counts = np.bincount(codes)
@@ -69,7 +72,7 @@ def _equal_rows(X: Table, extra: Table) -> Ties:
     return codes, extra_codes
 
 
-def _dense_hashes(X: pd.DataFrame, extra: pd.DataFrame) -> tuple[Array, Array]:
+def _dense_hashes(X: pd.DataFrame, extra: pd.DataFrame, types: ColumnTypes) -> tuple[Array, Array]:
     hashes = np.zeros(len(X) + len(extra), np.uint64)
     for name, column in X.items():
         found = name if name in extra else find_column(list(extra.columns), name)
@@ -77,7 +80,8 @@ def _dense_hashes(X: pd.DataFrame, extra: pd.DataFrame) -> tuple[Array, Array]:
             continue
         # A column that the member does not use may hold something else altogether.
         with suppress(KstackError, TypeError, ValueError):
-            other = align(extra[[found]].set_axis([name], axis=1), X[[name]], "extra_rows")[name]
+            renamed = extra[[found]].set_axis([name], axis=1)
+            other = align(renamed, X[[name]], types, "extra_rows")[name]
             values = _comparable(column, other)
             # A constant may only mark the source of the rows, and an empty column is unknown.
             if (values[: len(X)] != values[0]).any() and extra[found].notna().any():

@@ -77,7 +77,7 @@ class Lesson:
         table, kind = self._by_class(raw, taught, codes)
         if self.target.task == "regression":
             chosen = np.eye(table.shape[1])[table.argmax(axis=1)] if kind == "margin" else table
-            return chosen @ self.target.labels, "value", 0.5
+            return chosen @ self.target.values, "value", 0.5
         return table[:, 1] if binary else table, kind, 0.0 if kind == "margin" else 0.5
 
     def _by_class(self, raw: Array, taught: Array, codes: Rows) -> tuple[Array, Kind]:

@@ -1,6 +1,7 @@
 """From a `Model` to its jobs, with every check that needs no fit."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,11 @@ from kstack.models.learner import takes_raw_table
 from kstack.models.model import Model
 from kstack.models.outputs import Lesson
 from kstack.models.prepare import refuse_collections
-from kstack.problem.columns import column_named, without
+from kstack.problem.columns import column_for, column_named, names_in, without
 from kstack.problem.inputs import Inputs
 from kstack.problem.metrics import takes_weights
 from kstack.problem.problem import Problem
-from kstack.problem.tables import align, as_table, select, text_columns
+from kstack.problem.tables import align, as_table, parsing_like, select
 from kstack.problem.types import Array, Table
 
 _OWN_VALIDATION = ("eval_set", "eval_X", "X_val", "early_stopping_rounds")
@@ -40,6 +41,8 @@ def plan_jobs(model: Model, inputs: Inputs) -> list[EstimatorJob]:
     jobs = []
     for number, target in enumerate(problem.targets):
         X, X_test = tables_for(model, inputs, number, own)
+        if own is None:
+            inputs.refuse_unusable(model.features)
         if X.shape[1] == 0:
             raise KstackError("It has no features: the table holds only the target and the id.")
         _check_columns(model, X)
@@ -77,6 +80,8 @@ def tables_for(
 ) -> tuple[Table, Table | None]:
     """The training and test tables that a member sees for one target."""
     log = inputs.problem.metric.log and model.log_target is not False
+    if own is None and inputs.problem.uses_id_parts(model.features):
+        own = inputs.problem.with_id_parts
     X, X_test = inputs.tables(target, log=log, features=own)
     if model.features is None:
         return X, X_test
@@ -180,8 +185,13 @@ def _extra_rows(
     problem, (source, y) = inputs.problem, model.extra_rows
     target, where = problem.targets[number], "extra_rows"
     whole = inputs.tables(number, features=own)[0]
-    table = as_table(source, where, text=text_columns(whole))
-    X = unselected = without(table, problem.reserved)
+    # A member's own tables need not have the stack's types under the same names.
+    types = problem.types if own is None else replace(problem.types, columns={})
+    table = as_table(source, where, parsing_like(whole, types, names_in(problem.ids.name)))
+    X = unselected = without(table, problem.reserved, problem.X)
+    if problem.id_parts and own is None and problem.uses_id_parts(model.features):
+        ids = pd.Index(column_for(table, problem.ids.name, "id", where))
+        X = pd.concat([X, problem.id_parts.table(ids)], axis=1)
     if model.features is not None and not isinstance(X, pd.DataFrame):
         X = select(X, model.features)
     if isinstance(y, pd.DataFrame) and (y := column_named(y, target.name)) is None:
@@ -194,8 +204,8 @@ def _extra_rows(
     y = target.encode(pd.Series(np.asarray(y)), "The y of extra_rows")
     if log and y.min() <= -1:
         raise KstackError("The y of extra_rows goes below -1, so it has no logarithm.")
-    X = align(X, like, where)
-    ties = find_copies(whole, unselected, like, X)
+    X = align(X, like, types, where)
+    ties = find_copies(whole, unselected, like, X, types)
     groups, names = problem.groups, problem.group_names
     column = None if names is None or names.name is None else column_named(table, names.name)
     if groups is not None and names is not None and column is not None:

@@ -15,6 +15,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from kstack.messages import KstackError
+from kstack.problem.dates import as_times, is_iso
 from kstack.problem.ids import texts_of
 from kstack.problem.tables import recode
 from kstack.problem.types import Array, Table
@@ -22,7 +23,6 @@ from kstack.problem.types import Array, Table
 #: One-hot columns are made for this many of a column's most frequent levels.
 _MOST_INDICATORS = 32
 _ROWS_FOR_MEDIAN = 100_000
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 #: Beyond any real value, and far enough from the limit of float32 to be scaled.
 _HUGE = 1e30
 _DAY = pd.Timedelta(days=1)
@@ -196,9 +196,9 @@ def number_reader(column: pd.Series) -> Callable[[pd.Series], Array] | None:
         return _plain_numbers
     if held.startswith("timedelta"):
         return _days
-    if held.startswith(("date", "period")) or (held == "string" and _holds_iso_dates(column)):
+    if held.startswith(("date", "period")) or (held == "string" and is_iso(column)):
         # Days since the first date: boosters work in float32, which would round a timestamp.
-        return partial(_days_since, dates_in(column).min())
+        return partial(_days_since, as_times(column).min())
     return None
 
 
@@ -207,21 +207,7 @@ def _days(durations: pd.Series) -> Array:
 
 
 def _days_since(start: pd.Timestamp, dates: pd.Series) -> Array:
-    return _days(dates_in(dates) - start)
-
-
-def _holds_iso_dates(column: pd.Series) -> bool:
-    values = column.dropna()
-    return bool(
-        len(values) and _ISO_DATE.fullmatch(values.iloc[0]) and dates_in(values).notna().all()
-    )
-
-
-def dates_in(column: pd.Series) -> pd.Series:
-    """A column of dates, periods or ISO text as times in UTC."""
-    if isinstance(column.dtype, pd.PeriodDtype):
-        column = column.dt.start_time
-    return pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
+    return _days(as_times(dates) - start)
 
 
 def _plain_numbers(column: pd.Series) -> Array:

@@ -14,9 +14,9 @@ import pandas as pd
 
 from kstack.messages import KstackError, count, notice, some, suggest
 from kstack.problem.amounts import DECIMAL_MARKS, Amounts, decimal_mark_of, is_word
-from kstack.problem.dates import ORDERS, DateTexts, as_iso, is_iso
-from kstack.problem.delimited import MISSING, is_text
-from kstack.problem.ids import texts_of
+from kstack.problem.dates import ORDERS, DateTexts, as_iso, holds_dates, is_iso
+from kstack.problem.delimited import MISSING
+from kstack.problem.ids import holds_strings, texts_of
 from kstack.problem.types import Array, Rows
 
 #: What people and spreadsheets put in place of a number or a date, in lower case.
@@ -102,7 +102,7 @@ class ColumnTypes:
         columns: dict[Hashable, Numbers | Dates | Categories] = {}
         for name, column in train.items():
             found = None if name in self.keep_raw else _quantity_type(column, test.get(name))
-            if found or is_text(column) or column.dtype == "category":
+            if found or holds_strings(column) or column.dtype == "category":
                 columns[name] = found or _categories(column)
         return replace(self, columns=columns)
 
@@ -115,10 +115,7 @@ class ColumnTypes:
         """
         types = {name: found for name, found in self.columns.items() if name in table}
         if like is not None:
-            others = [
-                n for n, dtype in table.dtypes.items() if dtype.kind == "O" and n not in types
-            ]
-            types |= {n: Numbers() for n in others if _holds_numbers(like[n]) and is_text(table[n])}
+            types |= self._types_of_clean_columns(table, like)
         converter = _Converter(table, where, self, types)
         converted = table.copy(deep=False)
         for name, found in types.items():
@@ -135,13 +132,27 @@ class ColumnTypes:
                 converted[name] = new
         return converted
 
+    def _types_of_clean_columns(
+        self, table: pd.DataFrame, like: pd.DataFrame
+    ) -> dict[Hashable, Numbers | Dates]:
+        """Types for text in ``table`` where the training table needed no conversion."""
+        types: dict[Hashable, Numbers | Dates] = {}
+        for name, dtype in table.dtypes.items():
+            if dtype.kind != "O" or name in self.columns or name in self.keep_raw:
+                continue
+            if holds_strings(table[name]) and _holds_numbers(like[name]):
+                types[name] = Numbers()
+            elif holds_strings(table[name]) and holds_dates(like[name]):
+                types[name] = Dates()
+        return types
+
 
 def _quantity_type(column: pd.Series, test: pd.Series | None) -> Numbers | Dates | None:
     if column.dtype == "category":
         return None
     if column.dtype.kind == "M" or pd.api.types.infer_dtype(column) in ("date", "datetime"):
         return _date_type(_sample(column), column, test)
-    if not is_text(column):
+    if not holds_strings(column):
         return None
     texts = _sample(column)
     # A few values show that most text is neither, which saves reading the rest of it.
@@ -202,7 +213,7 @@ def _categories(column: pd.Series) -> Categories:
     levels = texts_of(_composed(column).dropna().unique())
     if len(levels) > max(len(column) / 2, 1000):
         return Categories(levels[levels.isin(MISSING)], column.hasnans)
-    if 1 < len(levels) <= 100 and is_text(column):
+    if 1 < len(levels) <= 100 and holds_strings(column):
         alike = levels[levels.map(_folded).duplicated(keep=False)]
         if 0 < len(alike) <= 10 and alike.str.len().min() > 2:
             notice(
@@ -262,7 +273,7 @@ class _Converter:
             times -= pd.to_timedelta(dates.offsets().fillna(0), "min").astype("m8[us]")
         self._report_unread(column, texts, times.isna().to_numpy(), found.markers, "dates")
         iso = np.append(as_iso(times).to_numpy(object), np.nan)[codes]
-        return pd.Series(iso, column.index, column.dtype if is_text(column) else object)
+        return pd.Series(iso, column.index, column.dtype if holds_strings(column) else object)
 
     def _decimal_for(self, amounts: Amounts, column: pd.Series, found: Numbers) -> str:
         marks = amounts.decimal_marks()
@@ -318,18 +329,21 @@ class _Converter:
     ) -> None:
         """A few stray texts become missing values. More mean that the column is something else."""
         strays = texts[unread]
+        is_text_in_training = column.name in self.options.columns
+        keep = f" To take it as text, pass {_KEEP_RAW.format(column.name)}."
+        cure = keep if is_text_in_training else ""
         unknown = strays[~is_marker(strays) & ~strays.isin(markers)]
         if len(unknown) and not _are_strays(unknown, texts, column):
             raise KstackError(
                 f"Column {column.name!r} holds {what}, but {self.where[0].lower()}{self.where[1:]} "
                 f"has {some([repr(text) for text in unknown], 3)} in it. Write all its {what} in "
-                f"one way, or take the column as it is with {_KEEP_RAW.format(column.name)}."
+                f"one way.{cure}"
             )
         if len(strays := strays[~strays.isin(MISSING)]):
             notice(
                 f"{self.where} has {some([repr(text) for text in strays], 3)} among the {what} of "
                 f"{column.name!r}, in {count(column.isin(strays).sum(), 'row')}. They count as "
-                f"missing. If it is not a column of {what}, pass {_KEEP_RAW.format(column.name)}."
+                f"missing.{cure}"
             )
 
     def _check_unit(
@@ -349,7 +363,7 @@ class _Converter:
 
 
 def _respelled(column: pd.Series, found: Categories, where: str) -> pd.Series:
-    if not (is_text(column) or column.dtype == "category"):
+    if not (holds_strings(column) or column.dtype == "category"):
         return column
     codes, texts = _factorize(column)
     if not (changes := found.respellings(pd.Index(texts, dtype=object))):
@@ -364,7 +378,7 @@ def _respelled(column: pd.Series, found: Categories, where: str) -> pd.Series:
 
 def _composed(column: pd.Series) -> pd.Series:
     """A column that writes each accented level in one way, where it had both of Unicode's."""
-    if not is_text(column):
+    if not holds_strings(column):
         return column
     texts = {text for text in column.dropna().unique() if not text.isascii()}
     forms = {text: unicodedata.normalize("NFC", text) for text in texts}

@@ -15,7 +15,7 @@ import pandas as pd
 from kstack.messages import KstackError, some
 from kstack.problem.amounts import decimal_mark_of
 from kstack.problem.dates import holds_compact_dates
-from kstack.problem.ids import text_of
+from kstack.problem.ids import holds_strings, text_of
 
 #: What pandas calls a column without a name, also once it has been saved again.
 UNNAMED = r"Unnamed: \d+(?:\.\d+)*"
@@ -77,11 +77,6 @@ def dialect(file: Path, header: bool = True) -> dict[str, Any]:
 def is_unnamed(name: Hashable) -> bool:
     """Whether a column has no name of its own, as a saved pandas index has none."""
     return bool(re.fullmatch(UNNAMED, str(name)))
-
-
-def is_text(column: pd.Series) -> bool:
-    """Whether a column holds strings, and is not categorical."""
-    return column.dtype.kind == "O" and pd.api.types.infer_dtype(column) == "string"
 
 
 def read_delimited(file: Path, options: dict[str, Any], parsing: Parsing) -> pd.DataFrame:
@@ -150,7 +145,7 @@ def _read_cells(file: Path, options: dict[str, Any], parsing: Parsing) -> tuple[
 
 def _text_columns(frame: pd.DataFrame) -> list[Hashable]:
     names = [name for name, dtype in frame.dtypes.items() if dtype.kind == "O"]
-    return [name for name in names if is_text(frame[name])]
+    return [name for name in names if holds_strings(frame[name])]
 
 
 def _has_a_row_on_each_line(file: Path, options: dict[str, Any]) -> bool:

@@ -28,6 +28,11 @@ def texts_of(values: Any) -> pd.Index:
     )
 
 
+def holds_strings(column: pd.Series) -> bool:
+    """Whether a column holds strings, and is not categorical."""
+    return column.dtype.kind == "O" and pd.api.types.infer_dtype(column) == "string"
+
+
 def as_text(values: Any) -> pd.Index:
     """The canonical text of each value. There must be no gaps."""
     index: pd.Index = pd.Index(values)

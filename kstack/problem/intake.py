@@ -14,10 +14,9 @@ from kstack.problem.amounts import Amounts
 from kstack.problem.column_types import MANY_VALUES, ColumnTypes, is_marker
 from kstack.problem.columns import column_for, column_named, names_in, target_names, without
 from kstack.problem.dates import holds_dates
-from kstack.problem.delimited import is_text
 from kstack.problem.files import find_column
 from kstack.problem.id_parts import IdParts
-from kstack.problem.ids import as_text, check_ids
+from kstack.problem.ids import as_text, check_ids, holds_strings
 from kstack.problem.metrics import DEFAULT_METRIC, Metric, Scoring, find_metric
 from kstack.problem.positive_class import with_positive_class
 from kstack.problem.problem import Problem, other_columns, side_by_side
@@ -142,7 +141,7 @@ def _exact(table: Table, names: Collection[Hashable]) -> list[Hashable]:
 def _holds_labels(train: Table, name: Hashable) -> bool:
     """Whether a target is taken as it is written. Labels such as 10% must be submitted as such."""
     column = column_for(train, name, "target")
-    if not is_text(column) or column.iloc[:1000].nunique() > MANY_VALUES:
+    if not holds_strings(column) or column.iloc[:1000].nunique() > MANY_VALUES:
         return False
     texts = pd.Series(column.dropna().unique())
     amounts = Amounts(texts)
@@ -168,6 +167,8 @@ def _targets(
     if task is None and scoring is None and len(targets) > 1 and not _all_binary(targets):
         targets = tuple(make_target(column, "regression", None) for column in columns)
     scoring = scoring or find_metric(DEFAULT_METRIC[targets[0].task])
+    if len({target.task == "regression" for target in targets}) > 1:  # As under gini.
+        targets = tuple(make_target(column, "regression", scoring.tasks) for column in columns)
     return suit_metric(targets, scoring), scoring
 
 
@@ -187,7 +188,8 @@ def _copies_of(targets: Sequence[pd.Series], train: Table) -> list[Hashable]:
         return []
 
     def same(column: pd.Series, target: pd.Series, rows: int | None) -> bool:
-        return column.iloc[:rows].tolist() == target.iloc[:rows].tolist()
+        scalars = pd.api.types.is_scalar(column.iloc[0])
+        return scalars and column.iloc[:rows].tolist() == target.iloc[:rows].tolist()
 
     return [
         name
@@ -251,7 +253,10 @@ def suit_metric(targets: tuple[Target, ...], metric: Scoring) -> tuple[Target, .
                 "Number its levels, or choose a metric such as 'rmse'."
             )
     if task == "regression" and metric.needs == "label":
-        return tuple(replace(t, classes=np.unique(t.y).astype(np.int64)) for t in targets)
+        return tuple(
+            replace(t, classes=np.unique(t.y).astype(np.int64)) if t.classes is None else t
+            for t in targets
+        )
     return targets
 
 
@@ -279,12 +284,12 @@ def _groups(column: pd.Series) -> tuple[Rows, pd.Index]:
             f"groups= has gaps (rows {some(column.index[column.isna()])}). Give each row a group."
         )
     codes, names = pd.factorize(column, sort=True)
-    return codes, as_text(names)
+    return codes, as_text(names).rename(column.name)
 
 
 def _times(column: pd.Series, options: ColumnTypes) -> Rows:
     """Each row's place in time, from what ``time=`` gives."""
-    if is_text(column):
+    if holds_strings(column):
         table, _ = with_types(column.to_frame(), None, replace(options, keep_raw=()), _TRAIN)
         column = table.iloc[:, 0]
     ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.ordered
@@ -319,7 +324,9 @@ def _compared_with_test(problem: Problem, test: Table | None, *, choose_folds: b
         X, X_test = problem.with_id_parts[0], _with_new_levels(problem.with_id_parts[1], test)
     later = later_column(X, X_test)
     if entities := entity_column(X, X_test, later):
-        groups, names = _groups(pd.Series(entities.codes))
+        column = X[entities.name]
+        by_value = not (column.hasnans or holds_dates(column))
+        groups, names = _groups(column if by_value else pd.Series(entities.codes))
         shift = replace(shift, entity=entities.name)
         return replace(problem, shift=shift, groups=groups, group_names=names)
     if later:

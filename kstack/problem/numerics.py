@@ -14,6 +14,7 @@ VERSIONS = {
     "catboost": 1,
     "the recipe's steps": 1,
     "combiners": 1,
+    "decisions among many classes": 2,
     "scikit-learn's stacking": 1,
     # Narrower kinds. Each holds only the fits that its version 2 changed.
     "boosters that depend on their threads": 2,

@@ -173,13 +173,8 @@ class Problem:
         elif for_submission and name in self.reserved:
             raise KstackError(f"{where} lacks the id column {name!r}, which the submission needs.")
         keys = other_columns(table, self.X, self.targets) if for_submission else None
-        return replace(
-            self, X_test=self.features_of(table, self.X, where), test_ids=ids, test_keys=keys
-        )
-
-    def features_of(self, table: Table, like: Table, where: str) -> Table:
-        """More rows, with the columns and types of ``like``, a selection of the features."""
-        return align(without(table, self.reserved, self.X), like, self.types, where)
+        features = align(without(table, self.reserved, self.X), self.X, self.types, where)
+        return replace(self, X_test=features, test_ids=ids, test_keys=keys)
 
     def own_tables(self, train: Any, test: Any) -> tuple[Table, Table | None]:
         """Check a member's own tables, and line up their rows with the stack's."""

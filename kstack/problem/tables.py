@@ -10,9 +10,9 @@ from scipy import sparse
 
 from kstack.messages import KstackError, count, some, suggest
 from kstack.problem.column_types import ColumnTypes
-from kstack.problem.delimited import Parsing, is_text
+from kstack.problem.delimited import Parsing
 from kstack.problem.files import match_columns, read_table
-from kstack.problem.ids import text_of, texts_of
+from kstack.problem.ids import holds_strings, text_of, texts_of
 from kstack.problem.types import Rows, Table
 
 
@@ -52,7 +52,9 @@ def parsing_like(like: Table, types: ColumnTypes, ids: Collection[Hashable] = ()
     if isinstance(like, pd.DataFrame):
         for name in like.columns[[dtype.kind == "O" for dtype in like.dtypes]]:
             column = like[name]
-            if is_text(pd.Series(column.cat.categories) if column.dtype == "category" else column):
+            if holds_strings(
+                pd.Series(column.cat.categories) if column.dtype == "category" else column
+            ):
                 text[name] = types.levels_like_missing(column)
     return Parsing(verbatim=ids, text=text, raw=types.keep_raw, decimal=types.decimal)
 
@@ -110,7 +112,7 @@ def _cast(column: pd.Series, like: pd.Series, where: str) -> pd.Series:
     if isinstance(like.dtype, pd.CategoricalDtype):
         codes = recode(column, pd.Index([text_of(level) for level in like.dtype.categories]))
         return pd.Series(pd.Categorical.from_codes(codes, dtype=like.dtype))
-    if is_text(like):
+    if holds_strings(like):
         return column.astype(object).map(text_of, na_action="ignore").astype(like.dtype)
     if like.dtype.kind not in "biufM" or column.dtype.kind == like.dtype.kind:
         return column

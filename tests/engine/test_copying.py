@@ -13,6 +13,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from kstack import Average, Model, presets
 from kstack.engine.fingerprint import fingerprint
+from kstack.exchange.format import read_metadata
 from tests.helpers import Constant, Echo, numeric, plain_loop, quiet_stack
 
 X, y, X_test = numeric("regression")
@@ -93,3 +94,15 @@ def test_members_can_be_edited_through_the_stack_and_through_the_presets():
     member = presets.base_level(stack)["lightgbm"]
     member.estimator[-1].set_params(num_leaves=3)
     assert stack.add("n", member).members["n"].estimator[-1].num_leaves == 3
+
+
+def test_an_export_states_the_parameters_that_were_fitted():
+    def exported_alpha():
+        return read_metadata(stack.export("team")[0])["estimator"]["parameters"]["alpha"]
+
+    stack = new_stack().add("m", ridge := Ridge(1.0)).run()
+    ridge.set_params(alpha=5.0)
+    stack.members["m"].estimator.set_params(alpha=9.0)
+    assert exported_alpha() == 1
+    stack.run()
+    assert exported_alpha() == 9

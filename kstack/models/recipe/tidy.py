@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 
-from kstack.models.prepare import Diet, dates_in, is_text, learn_preparation
+from kstack.models.prepare import Diet, is_text, learn_preparation
+from kstack.problem.dates import as_times
 from kstack.problem.ids import text_of
 from kstack.problem.types import Array, Table
 
@@ -128,7 +129,7 @@ def _reader(column: pd.Series) -> Reader | None:
 
 
 def _calendar(units: Sequence[str], column: pd.Series) -> dict[str, Any]:
-    dates = dates_in(column).dt
+    dates = as_times(column).dt
     return {unit: getattr(dates, unit).to_numpy(np.float64) for unit in units}
 
 
