@@ -1,4 +1,3 @@
-import functools
 import os
 import time
 import warnings
@@ -42,20 +41,22 @@ def lightgbm_counts(monkeypatch):
     """For each of LightGBM's fits and predictions, the thread counts in use when it began."""
     running, seen = {}, []
 
-    def observed(method):
-        def call(self, *args, **options):
-            running[get_ident()] = self.get_params().get("num_threads") or self.n_jobs
+    def observed(function, threads_of):
+        def call(*args, **options):
+            running[get_ident()] = threads_of(options)
             seen.append(set(running.copy().values()))
             try:
-                return method(self, *args, **options)
+                return function(*args, **options)
             finally:
                 del running[get_ident()]
 
-        return functools.wraps(method)(call)
+        return call
 
-    for name in ("fit", "predict"):
-        method = getattr(lightgbm.LGBMModel, name)
-        monkeypatch.setattr(lightgbm.LGBMModel, name, observed(method))
+    # Below the estimator's class, since a patch on that would count as the user's own code.
+    train = observed(lightgbm.sklearn.train, lambda options: options["params"]["num_threads"])
+    predict = observed(lightgbm.Booster.predict, lambda options: options["num_threads"])
+    monkeypatch.setattr(lightgbm.sklearn, "train", train)
+    monkeypatch.setattr(lightgbm.Booster, "predict", predict)
     return seen
 
 

@@ -13,6 +13,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 from kstack import Model
 from kstack.models.extra_rows import find_copies, usable_with
+from kstack.problem.column_types import ColumnTypes
 from tests.helpers import fit_one, numeric, quiet_stack, raw, sources
 
 X, y, X_test = numeric("regression")
@@ -131,5 +132,7 @@ rows = st.lists(
 def test_exactly_the_extra_rows_that_equal_a_validation_row_are_left_out(train, extra, n_valid):
     train, extra = [(0.0, "p"), (2.0, "q"), *train], [(0.5, "new"), *extra]
     X, more = (pd.DataFrame(table, columns=["number", "text"]) for table in (train, extra))
-    usable = usable_with(np.arange(n_valid, len(X)), find_copies(X, more, X, more), len(more))
+    usable = usable_with(
+        np.arange(n_valid, len(X)), find_copies(X, more, X, more, ColumnTypes()), len(more)
+    )
     assert_array_equal(usable, [row not in train[:n_valid] for row in extra])
