@@ -1,11 +1,13 @@
 """Numbers that are written as text: ``$20,377``, ``1.204,5``, ``(12.50)``, ``12%``, ``80 kg``."""
 
 import re
+import unicodedata
 from collections.abc import Hashable, Iterable
 
 import numpy as np
 import pandas as pd
 
+from kstack.problem.ids import texts_of
 from kstack.problem.types import Array
 
 DECIMAL_MARKS = (".", ",")
@@ -15,6 +17,7 @@ _AMOUNT = rf"""^
     (?P<digits>[0-9.,' ]*[0-9]) (?P<exponent>[eE][-+]?[0-9]+)? (?P<trailing_sign>-)? \)? [ ]?
     (?P<suffix>%|{_CURRENCY}|°?[^\W\d]+(?:/[^\W\d]+)?[23]?)? \)?
 $"""
+_PLAIN_SIGNS = str.maketrans("\u2212\u2013\u2019", "--'")
 #: By decimal mark: digits that are bare, in groups of three, or grouped as in India.
 _DIGITS = {
     ".": r"(?:\d*|[1-9]\d{0,2}(?:[,' ]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d+)?",
@@ -33,8 +36,7 @@ class Amounts:
     """
 
     def __init__(self, texts: pd.Series) -> None:
-        texts = texts.astype(object).str.normalize("NFKC").str.strip()
-        texts = texts.str.translate(str.maketrans("\u2212\u2013\u2019", "--'"))
+        texts = texts.astype(object).map(_normalised).astype(object)
         self._parts = texts.str.extract(_AMOUNT, flags=re.VERBOSE).fillna("")
         self._infinite = texts.str.fullmatch("(?i)[-+]?inf(inity)?").to_numpy(bool)
         self._parts.loc[self._infinite, "sign"] = texts[self._infinite].str[0]
@@ -86,13 +88,25 @@ def decimal_mark_of(table: pd.DataFrame, text_columns: Iterable[Hashable]) -> st
     start = table.iloc[:1000]
     shown = set()
     for name in text_columns:
-        amounts = Amounts(pd.Series(start[name].dropna().unique()).astype(str))
+        texts = texts_of(start[name].dropna().unique())
+        if not re.search(r"\d[.,]\d", "\n".join(texts.tolist())):
+            continue
+        amounts = Amounts(pd.Series(texts))
         marks = amounts.decimal_marks()
         if len(marks) == 1 and np.isfinite(amounts.values(marks[0])).mean() > 0.9:
             shown.add(marks[0])
     if not shown and (start.select_dtypes(float) % 1 > 0).any(axis=None):
         return "."
     return shown.pop() if len(shown) == 1 else None
+
+
+def is_amount(text: str) -> bool:
+    """Whether a text is a number, perhaps with a sign, a currency or a unit."""
+    return bool(re.match(_AMOUNT, _normalised(text), re.VERBOSE))
+
+
+def _normalised(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip().translate(_PLAIN_SIGNS)
 
 
 def is_word(unit: str) -> bool:

@@ -5,16 +5,18 @@ types, whichever way it spells its numbers and dates.
 """
 
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kstack.messages import KstackError, count, notice, some, suggest
-from kstack.problem.amounts import DECIMAL_MARKS, Amounts, decimal_mark_of, is_word
-from kstack.problem.dates import ORDERS, DateTexts, as_iso, holds_dates, is_iso
+from kstack.problem.amounts import DECIMAL_MARKS, Amounts, decimal_mark_of, is_amount, is_word
+from kstack.problem.dates import ORDERS, DateTexts, as_iso, holds_dates, is_iso, may_be_date
 from kstack.problem.delimited import MISSING
 from kstack.problem.ids import holds_strings, texts_of
 from kstack.problem.types import Array, Rows
@@ -65,15 +67,16 @@ class Categories:
     def respellings(self, texts: pd.Index) -> dict[str, str | float]:
         """What the training table calls those of ``texts`` that it spells in another way."""
         unseen = texts[~texts.isin(self.levels)]
-        found = {text: self._by_folded.get(_folded(text)) for text in unseen}
+        found = {text: self._by_folded.get(_folded(text)) for text in unseen.tolist()}
         missing = dict.fromkeys(unseen[unseen.isin(MISSING)], np.nan) if self.has_missing else {}
         return missing | {text: level for text, level in found.items() if level is not None}
 
     @cached_property
     def _by_folded(self) -> dict[str, str]:
-        folded = self.levels.map(_folded)
-        alone = ~folded.duplicated(keep=False)
-        return dict(zip(folded[alone], self.levels[alone], strict=True))
+        levels = self.levels.tolist()
+        folded = [_folded(level) for level in levels]
+        counts = Counter(folded)
+        return {key: level for key, level in zip(folded, levels, strict=True) if counts[key] == 1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,13 +159,10 @@ def _quantity_type(column: pd.Series, test: pd.Series | None) -> Numbers | Dates
         return None
     texts = _sample(column)
     # A few values show that most text is neither, which saves reading the rest of it.
-    start = texts[:: 1 + len(texts) // 20]
-    start = start[~is_marker(start)]
-    if not start.str.contains(r"\d").any():
-        return None
-    if DateTexts(start).share_like_dates > 0 and (dates := _date_type(texts, column, test)):
+    examples = texts[:: 1 + len(texts) // 20].tolist()
+    if any(map(may_be_date, examples)) and (dates := _date_type(texts, column, test)):
         return dates
-    return _number_type(texts, column) if Amounts(start).has_digits.any() else None
+    return _number_type(texts, column) if any(map(is_amount, examples)) else None
 
 
 def _date_type(texts: pd.Series, column: pd.Series, test: pd.Series | None) -> Dates | None:
@@ -187,8 +187,7 @@ def _date_type(texts: pd.Series, column: pd.Series, test: pd.Series | None) -> D
 
 
 def _number_type(texts: pd.Series, column: pd.Series) -> Numbers | None:
-    markers = texts[is_marker(texts)]
-    texts = texts.drop(markers.index)
+    texts = texts[~is_marker(texts)]
     amounts = Amounts(texts)
     marks = amounts.decimal_marks()
     values = amounts.values(next(iter(marks), "."))
@@ -203,14 +202,17 @@ def _number_type(texts: pd.Series, column: pd.Series) -> Numbers | None:
         return None
     if is_word(amounts.unit) and len(texts) <= MANY_VALUES:
         return None
-    plain = pd.to_numeric(texts, errors="coerce").notna().all() and markers.isin(MISSING).all()
+    distinct = pd.Series(column.dropna().unique(), dtype=object)
+    plain = pd.to_numeric(distinct[~distinct.isin(MISSING)], errors="coerce").notna().all()
     if plain and len(marks) < 2 and not ((values % 1).any() and _seldom_repeats(column)):
         return None  # Any reader gives numbers for these, so the user has made them text.
     return Numbers(marks[0] if len(marks) == 1 else None, amounts.unit, frozenset(unread))
 
 
 def _categories(column: pd.Series) -> Categories:
-    levels = texts_of(_composed(column).dropna().unique())
+    levels = texts_of(column.dropna().unique())
+    if holds_strings(column) and (changes := _decomposed_twins(levels)):
+        levels = levels.drop(list(changes))
     if len(levels) > max(len(column) / 2, 1000):
         return Categories(levels[levels.isin(MISSING)], column.hasnans)
     if 1 < len(levels) <= 100 and holds_strings(column):
@@ -378,12 +380,14 @@ def _respelled(column: pd.Series, found: Categories, where: str) -> pd.Series:
 
 def _composed(column: pd.Series) -> pd.Series:
     """A column that writes each accented level in one way, where it had both of Unicode's."""
-    if not holds_strings(column):
-        return column
-    texts = {text for text in column.dropna().unique() if not text.isascii()}
-    forms = {text: unicodedata.normalize("NFC", text) for text in texts}
-    changes = {text: form for text, form in forms.items() if form != text and form in texts}
+    changes = _decomposed_twins(column.dropna().unique()) if holds_strings(column) else {}
     return column.replace(changes) if changes else column
+
+
+def _decomposed_twins(levels: Any) -> dict[str, str]:
+    texts = {text for text in levels.tolist() if not text.isascii()}
+    forms = {text: unicodedata.normalize("NFC", text) for text in texts}
+    return {text: form for text, form in forms.items() if form != text and form in texts}
 
 
 def _folded(text: str) -> str:

@@ -1,10 +1,13 @@
 """Dates that are written as text, in any common spelling. pandas parses them."""
 
 import re
+from collections.abc import Hashable
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
+
+from kstack.problem.ids import texts_of
 
 #: The formats that depend on the order of day, month and year, with spaces for any separator.
 ORDERS = {
@@ -166,13 +169,19 @@ def holds_dates(column: pd.Series) -> bool:
     return held in ("date", "datetime") or (held == "string" and is_iso(start))
 
 
-def holds_compact_dates(column: pd.Series) -> bool:
-    """Whether a column of numbers holds dates such as 20240131."""
-    start = column.iloc[:100].dropna()
-    if start.empty or not start.between(19_000_101, 21_001_231).all():
-        return False
-    values = pd.Series(column.dropna().unique())
-    if (values % 1 != 0).any():
-        return False
-    texts = values.astype(np.int64).astype(str)
-    return bool(pd.to_datetime(texts, format="%Y%m%d", errors="coerce").notna().all())
+def compact_date_columns(table: pd.DataFrame) -> list[Hashable]:
+    """The columns of numbers that hold dates such as 20240131."""
+    start = table.iloc[:100].select_dtypes("number", exclude=["timedelta", "complex"])
+    numbers = start.to_numpy(np.float64, na_value=np.nan)
+    in_range = (numbers >= 19_000_101) & (numbers <= 21_001_231)
+    found = []
+    for name in start.columns[in_range.any(axis=0) & (in_range | np.isnan(numbers)).all(axis=0)]:
+        texts = texts_of(table[name].dropna().unique())
+        if pd.to_datetime(texts, format="%Y%m%d", errors="coerce").notna().all():
+            found.append(name)
+    return found
+
+
+def may_be_date(text: str) -> bool:
+    """A quick test that most text which is not a date fails."""
+    return bool(re.search(r"\d\D+\d|\d{8}|[^\W\d]{3}\W+\d\d", text))

@@ -14,7 +14,7 @@ import pandas as pd
 
 from kstack.messages import KstackError, some
 from kstack.problem.amounts import decimal_mark_of
-from kstack.problem.dates import holds_compact_dates
+from kstack.problem.dates import compact_date_columns
 from kstack.problem.ids import holds_strings, text_of
 
 #: What pandas calls a column without a name, also once it has been saved again.
@@ -97,8 +97,8 @@ def read_delimited(file: Path, options: dict[str, Any], parsing: Parsing) -> pd.
         texts = pd.read_csv(file, usecols=as_written, dtype=str, na_filter=False, **options)
         for name, column in texts.items():
             frame[name] = _as_written(frame[name], column.str.strip())
-    for name in frame.select_dtypes("number").columns.difference([*parsing.labels, *parsing.raw]):
-        if holds_compact_dates(frame[name]):
+    for name in compact_date_columns(frame):
+        if name not in (*parsing.labels, *parsing.raw):
             frame[name] = frame[name].map(text_of, na_action="ignore")
     if frame.shape[1] == 1:
         return frame

@@ -13,9 +13,9 @@ import pandas as pd
 from scipy.special import bdtr
 
 from kstack.messages import some
-from kstack.problem.dates import as_times, holds_compact_dates, holds_dates
+from kstack.problem.dates import as_times, compact_date_columns, holds_dates
 from kstack.problem.ids import texts_of
-from kstack.problem.types import Rows
+from kstack.problem.types import Array, Rows
 
 #: Fewer test rows than this show nothing.
 _FEWEST_TEST_ROWS = 10
@@ -89,8 +89,9 @@ def _has_other_levels(train: pd.Series, test: pd.Series) -> bool:
 def later_column(train: pd.DataFrame, test: pd.DataFrame) -> CodedColumn | None:
     """The finest column of times whose test rows all come later."""
     found = []
+    compact = compact_date_columns(train)
     for name, column in train.items():
-        if not _could_be_time(column):
+        if not (name in compact or _could_be_time(column)):
             continue
         own, other = (_as_time_values(part).dropna() for part in (column, test[name]))
         if len(own) < 0.9 * len(train) or len(other) < max(0.9 * len(test), _FEWEST_TEST_ROWS):
@@ -113,7 +114,7 @@ def _could_be_time(column: pd.Series) -> bool:
         return holds_dates(column)
     # Numbers that all lie higher in test may as well count rows or patients, so the name decides.
     words = re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(column.name))
-    return not _TIME_WORDS.isdisjoint(map(str.lower, words)) or holds_compact_dates(column)
+    return not _TIME_WORDS.isdisjoint(map(str.lower, words))
 
 
 def _as_time_values(column: pd.Series) -> pd.Series:
@@ -145,11 +146,13 @@ def _new_groups(train: pd.Series, test: pd.Series) -> Rows | None:
     elif held not in ("integer", "string", "categorical"):
         return None
     # Some rows from all over both tables settle it for most columns.
-    for most in (2000, max(len(train), len(test))):
-        own, other = (part.iloc[:: 1 + len(part) // (most + 1)] for part in (train, test))
-        if other.count() < len(other) / 2 or other.dropna().isin(own.dropna()).mean() > _SEEN:
-            return None
+    own, other = (np.asarray(part.array[:: 1 + len(part) // 500]) for part in (train, test))
+    filled = other[pd.notna(other)]
+    if len(filled) < len(other) / 2 or _share_seen(filled, own) > _SEEN:
+        return None
     codes, values = pd.factorize(train, sort=True)
+    if _share_seen(filled, np.asarray(values)) > _SEEN:
+        return None
     sizes = np.bincount(codes[codes >= 0], minlength=1)
     repeated = sizes[sizes > 1].sum() / len(train)
     if len(values) < _FEWEST_ENTITIES or repeated < _REPEATED or sizes.max() > len(train) / 2:
@@ -157,6 +160,11 @@ def _new_groups(train: pd.Series, test: pd.Series) -> Rows | None:
     missing = codes < 0
     codes[missing] = len(values) + np.arange(missing.sum())  # Each is a group of its own.
     return np.asarray(codes)
+
+
+def _share_seen(values: Array, known: Array) -> float:
+    distinct = set(known.tolist())
+    return sum(value in distinct for value in values.tolist()) / len(values)
 
 
 def _spans_time(groups: Rows, times: Rows) -> bool:

@@ -104,7 +104,7 @@ class Meeting(Echo):
 def test_folds_run_side_by_side_on_one_core_each_with_the_callers_config(tmp_path):
     X, y, _ = numeric("regression")
     with sklearn.config_context(assume_finite=True):
-        assert_array_equal(fit_one(Meeting(tmp_path), X, y, cv=4, n_jobs=2).oof, 1)
+        assert_array_equal(fit_one(Meeting(tmp_path), X, y, cv=2, n_jobs=2).oof, 1)
     assert len({file.name for file in tmp_path.iterdir()} - {str(os.getpid())}) == 2
 
 

@@ -239,3 +239,15 @@ def test_a_row_of_totals_is_found_with_or_without_its_label(label):
         quiet_stack(table, target="y")
     table.loc[30, "y"] = 99.0
     assert quiet_stack(table, target="y").problem.n_rows == 31
+
+
+def test_one_marker_among_many_whole_numbers_is_found():
+    texts = [str(number) for number in range(1, 12_000)]
+    texts[7] = "?"
+    assert np.isnan(read(texts)).nonzero()[0].tolist() == [7]
+
+
+def test_both_unicode_forms_of_a_training_level_are_one_level():
+    composed, decomposed = "Z\u00fcrich", "Zu\u0308rich"
+    assert read([composed, decomposed, "Lima"], [decomposed])[1] == [composed]
+    assert read([composed, decomposed, "Lima"]) == [composed, composed, "Lima"]
