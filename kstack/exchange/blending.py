@@ -14,6 +14,7 @@ from kstack.exchange.sources import Found, find_sources
 from kstack.messages import KstackError, suggest
 from kstack.problem.delimited import Parsing
 from kstack.problem.files import find_column, match_columns, read_header, read_table
+from kstack.problem.ids import as_text
 
 
 def read_labels(
@@ -60,10 +61,22 @@ def read_labels(
     labels = train[[name for name in (id_name, *names) if name in train]]
     test = pd.concat([pd.DataFrame({id_name: list(test_ids)}), keys], axis=1)
     download = Download(labels, test, options, sample, [train_file, *files])
-    if sample is None or len(names) > 1:
+    if len(names) > 1:
         return download
-    answers = sample.answers([sample.id_column(id_name), *keys])
-    return with_sample_options(download, answers, train[names[0]])
+    if sample is not None:
+        answers = sample.answers([sample.id_column(id_name), *keys])
+        download = with_sample_options(download, answers, train[names[0]])
+    if download.options.get("pos_label") is None:
+        download.options["pos_label"] = _shared_positive_class(found, train[names[0]])
+    return download
+
+
+def _shared_positive_class(found: Found, target: pd.Series) -> str | None:
+    """The positive class of kstack's files, if they agree and it does not simply sort last."""
+    headers = [s.header for s in found.sources if s.header and s.header["task"] == "binary"]
+    orders = {tuple(map(str, header.get("classes") or ())) for header in headers}
+    labels = as_text(target.dropna().drop_duplicates().sort_values())
+    return labels[0] if len(labels) == 2 and orders == {tuple(labels[::-1])} else None
 
 
 def _could_be_ids(column: pd.Series) -> bool:

@@ -9,9 +9,7 @@ import pandas as pd
 
 from kstack.exchange.sample import Sample, class_columns
 from kstack.messages import KstackError, notice, some
-from kstack.problem.amounts import Amounts
-from kstack.problem.column_types import MANY_VALUES
-from kstack.problem.columns import names_in, target_names
+from kstack.problem.columns import column_named, names_in, target_names
 from kstack.problem.delimited import Parsing
 from kstack.problem.files import (
     PARQUET,
@@ -21,10 +19,10 @@ from kstack.problem.files import (
     read_header,
     read_table,
 )
-from kstack.problem.ids import as_text, holds_strings
+from kstack.problem.ids import as_text
 from kstack.problem.intake import read_tables, reading_options
 from kstack.problem.positive_class import label_named
-from kstack.problem.target import make_target
+from kstack.problem.target import holds_amounts, make_target
 from kstack.problem.types import FilePath, Table
 
 _ROLES = ("id", "groups", "time", "sample_weight", "cv")
@@ -69,13 +67,17 @@ def read_folder(path: FilePath, options: dict[str, Any]) -> Download:
     options = {
         name: value for name, value in options.items() if value is not None or name == "cache"
     }
-    if "id" not in options:
+    id_is_guessed = "id" not in options
+    if id_is_guessed:
         options["id"] = _find_id(sample, test_file, test_columns, names_in(options.get("groups")))
     reading = reading_options(**{k: options[k] for k in _READING if k in options})
     labels = target_names(options.get("target", train_only))
     if sample and _has_class_called_na(sample):
         reading = replace(reading, keep_raw=(*reading.keep_raw, *train_only))
     train, test = read_tables(train_file, test_file, options["id"], labels, reading)
+    if sample and id_is_guessed and _is_one_of_several_keys(options["id"], sample, train, test):
+        options["id"] = None
+        train, test = read_tables(train_file, test_file, None, labels, reading)
     roles = [name for key in _ROLES for name in names_in(options.get(key))]
     spare = [name for name in train_only if find_column(roles, name) is None]
     answers = _answers(sample, options["id"], test, train_only) if sample else []
@@ -158,6 +160,14 @@ def _find_id(
     return pair[1] if pair else shared.get(sample.id_column())
 
 
+def _is_one_of_several_keys(name: Hashable, sample: Sample, train: Table, test: Table) -> bool:
+    """Whether a column names test rows only because they share the other keys, such as a day."""
+    column = None if name is None else column_named(train, name)
+    if column is None or len(match_columns(sample.table, test)) < 2:
+        return False
+    return bool(column.nunique() <= len(column) / 2)
+
+
 def _answers(sample: Sample, id: Any, test: Table, train_only: Sequence[str]) -> list[Any]:
     """The sample's columns that take predictions. Those that the test table has are keys."""
     shared = match_columns(sample.answers(train_only), test)
@@ -212,9 +222,8 @@ def _implied_metric(sample: Sample, answers: Sequence[Any], column: pd.Series) -
     """A metric whose submissions look like the sample, where the default's would not."""
     if len(answers) > 1:
         return "logloss" if column.nunique() > 2 else None
-    many_texts = holds_strings(column) and column.nunique() > MANY_VALUES
-    if many_texts and Amounts(column.dropna()[:1000]).has_digits.mean() > 0.9:
-        return None  # Amounts such as $1,200, which the stack will read as numbers.
+    if column.dtype.kind == "O" and holds_amounts(column):
+        return None
     target = make_target(column.dropna(), None, None)
     if target.task == "regression":
         return None

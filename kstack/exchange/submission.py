@@ -9,6 +9,7 @@ import pandas as pd
 
 from kstack.exchange.sample import Sample, class_columns, indicators_in
 from kstack.messages import KstackError, count, notice, some
+from kstack.problem.columns import without
 from kstack.problem.decisions import Decision, check_decision
 from kstack.problem.files import PARQUET, find_column, match_columns, written_atomically
 from kstack.problem.ids import as_text, check_ids, locate, row_texts, text_of
@@ -17,7 +18,7 @@ from kstack.problem.positive_class import label_named
 from kstack.problem.predictions import Predictions
 from kstack.problem.problem import Problem
 from kstack.problem.tables import align
-from kstack.problem.types import Array, FilePath, Rows
+from kstack.problem.types import Array, FilePath, Rows, Table
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,9 +182,8 @@ def _match_columns(sample: Sample, answers: list[Any], problem: Problem) -> tupl
 
 
 def _test_keys(sample: Sample, problem: Problem) -> dict[Any, pd.Series]:
-    """The test table's values for each column of the sample that it has, the id first."""
-    tables = [t for t in (problem.X_test, problem.test_keys) if isinstance(t, pd.DataFrame)]
-    test = pd.concat(tables, axis=1) if tables else pd.DataFrame()
+    """The test table's cells for each column of the sample that it has, the id first."""
+    test = _joined(problem.test_keys, problem.X_test)
     answers = match_columns([target.name for target in problem.targets], sample.table).values()
     names = sample.answers(answers)
     if problem.test_ids is None:
@@ -203,10 +203,17 @@ def _test_keys(sample: Sample, problem: Problem) -> dict[Any, pd.Series]:
     if target.task != "regression":
         # A class may have the name of a feature.
         rest = sample.answers(keys or [sample.id_column()])
-        for column in (len(rest) > 1 and class_columns(rest, list(target.labels))) or ():
-            found.pop(column, None)
+        if len(rest) > 1 and class_columns(rest, list(target.labels)):
+            found = {own: name for own, name in found.items() if own not in rest}
     keys |= {own: test[name] for own, name in found.items() if test[name].count()}
     return keys
+
+
+def _joined(first: Table, second: Table) -> pd.DataFrame:
+    """The columns of ``first``, and those that only ``second`` has. Only frames have any."""
+    first, second = (t if isinstance(t, pd.DataFrame) else pd.DataFrame() for t in (first, second))
+    rest: pd.DataFrame = without(second, list(first.columns))
+    return pd.DataFrame(pd.concat([first, rest], axis=1))
 
 
 def _match_rows(
@@ -243,7 +250,10 @@ def _join(sample: Sample, keys: Mapping[Any, pd.Series], problem: Problem) -> Ro
         rows = locate(wanted, own)
     else:
         # The sample's cells get the types that the test table's have.
-        test = pd.DataFrame({column.name: column for column in keys.values()})
+        converted = _joined(problem.X_test, problem.test_keys)
+        test = converted[
+            list(match_columns([key.name for key in keys.values()], converted).values())
+        ]
         lines = sample.table[list(keys)].set_axis(test.columns, axis=1)
         lines = align(lines, test, problem.types, sample.name)
         wanted, own = (row_texts(table) for table in (lines, test))

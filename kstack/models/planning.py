@@ -1,6 +1,6 @@
 """From a `Model` to its jobs, with every check that needs no fit."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,13 @@ from sklearn.compose import TransformedTargetRegressor
 from kstack.messages import KstackError, count, some
 from kstack.models.anatomy import fresh, last_step, parts
 from kstack.models.boosters import booster_for
-from kstack.models.extra_rows import Ties, find_copies, find_group_members, usable_with
+from kstack.models.extra_rows import (
+    Ties,
+    find_contemporaries,
+    find_copies,
+    find_group_members,
+    usable_with,
+)
 from kstack.models.fitting import EstimatorJob, Recipe, by_own_names, is_per_row
 from kstack.models.learner import takes_raw_table
 from kstack.models.model import Model
@@ -207,7 +213,24 @@ def _extra_rows(
     X = align(X, like, types, where)
     ties = find_copies(whole, unselected, like, X, types)
     groups, names = problem.groups, problem.group_names
-    column = None if names is None or names.name is None else column_named(table, names.name)
-    if groups is not None and names is not None and column is not None:
-        ties += find_group_members(groups, names, column)
+    if groups is not None and names is not None:
+        column = _extra_column(table, names.name, problem)
+        if column is not None:
+            ties += find_group_members(groups, names, column)
+    if problem.time is not None and inputs.folds.forward:
+        column = _extra_column(table, problem.time.name, problem)
+        if column is not None:
+            like = problem.time.to_frame()
+            times = align(column.to_frame(problem.time.name), like, problem.types, where)
+            ties += find_contemporaries(problem.time, times.iloc[:, 0])
     return (X, y), ties
+
+
+def _extra_column(table: Table, name: Hashable, problem: Problem) -> pd.Series | None:
+    """A column of the extra rows, or a part of their ids."""
+    if name is None:
+        return None
+    if problem.id_parts and name in problem.id_parts.names:
+        ids = column_named(table, problem.ids.name)
+        return None if ids is None else problem.id_parts.table(pd.Index(ids))[name]
+    return column_named(table, name)

@@ -40,7 +40,8 @@ class Amounts:
         self._parts = texts.str.extract(_AMOUNT, flags=re.VERBOSE).fillna("")
         self._infinite = texts.str.fullmatch("(?i)[-+]?inf(inity)?").to_numpy(bool)
         self._parts.loc[self._infinite, "sign"] = texts[self._infinite].str[0]
-        self._units = self._parts["prefix"] + self._parts["suffix"]
+        singular = self._parts["suffix"].str.replace("(?<=[a-z]{2})s$", "", regex=True)
+        self._units = self._parts["prefix"] + singular
         counts = self._units[self._units != ""].value_counts()
         #: The currencies, units and per cent signs that occur, from the commonest.
         self.units: list[str] = counts.index.tolist()
@@ -95,7 +96,7 @@ def decimal_mark_of(table: pd.DataFrame, text_columns: Iterable[Hashable]) -> st
         marks = amounts.decimal_marks()
         if len(marks) == 1 and np.isfinite(amounts.values(marks[0])).mean() > 0.9:
             shown.add(marks[0])
-    if not shown and (start.select_dtypes(float) % 1 > 0).any(axis=None):
+    if not shown and (start.select_dtypes(float).astype(float) % 1 > 0).any(axis=None):
         return "."
     return shown.pop() if len(shown) == 1 else None
 

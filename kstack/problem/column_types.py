@@ -8,7 +8,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import tzinfo
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,15 @@ import pandas as pd
 
 from kstack.messages import KstackError, count, notice, some, suggest
 from kstack.problem.amounts import DECIMAL_MARKS, Amounts, decimal_mark_of, is_amount, is_word
-from kstack.problem.dates import ORDERS, DateTexts, as_iso, holds_dates, is_iso, may_be_date
+from kstack.problem.dates import (
+    ORDERS,
+    DateTexts,
+    are_seasons,
+    as_iso,
+    holds_dates,
+    is_iso,
+    may_be_date,
+)
 from kstack.problem.delimited import MISSING
 from kstack.problem.ids import holds_strings, texts_of
 from kstack.problem.types import Array, Rows
@@ -32,6 +42,8 @@ _MARKERS = frozenset(
 _SAMPLE = 5000
 #: A column with more distinct numbers or dates than this is a quantity, and not a set of codes.
 MANY_VALUES = 20
+#: A column with more distinct values than this is of little use as categories.
+_MOST_LEVELS = 100
 _KEEP_RAW = "keep_raw=[{!r}] (--keep-raw)"
 
 
@@ -53,6 +65,10 @@ class Dates:
     mean_year: int = 2000
     #: Whether its offsets from UTC vary, so that each time is read as the local clock showed it.
     local: bool = False
+    #: The time zone of that clock, if the column's dtype names one.
+    zone: tzinfo | None = None
+    #: Whether it has no time in UTC, so that one in another table is not a local time.
+    never_utc: bool = False
     markers: frozenset[str] = frozenset()
 
 
@@ -143,7 +159,7 @@ class ColumnTypes:
         for name, dtype in table.dtypes.items():
             if dtype.kind != "O" or name in self.columns or name in self.keep_raw:
                 continue
-            if holds_strings(table[name]) and _holds_numbers(like[name]):
+            if _holds_text(table[name]) and _holds_numbers(like[name]):
                 types[name] = Numbers()
             elif holds_strings(table[name]) and holds_dates(like[name]):
                 types[name] = Dates()
@@ -155,7 +171,7 @@ def _quantity_type(column: pd.Series, test: pd.Series | None) -> Numbers | Dates
         return None
     if column.dtype.kind == "M" or pd.api.types.infer_dtype(column) in ("date", "datetime"):
         return _date_type(_sample(column), column, test)
-    if not holds_strings(column):
+    if not _holds_text(column):
         return None
     texts = _sample(column)
     # A few values show that most text is neither, which saves reading the rest of it.
@@ -167,21 +183,27 @@ def _quantity_type(column: pd.Series, test: pd.Series | None) -> Numbers | Dates
 
 def _date_type(texts: pd.Series, column: pd.Series, test: pd.Series | None) -> Dates | None:
     texts = texts[~is_marker(texts)].reset_index(drop=True)
-    if texts.empty or (dates := DateTexts(texts)).share_like_dates < 0.9:
+    if texts.empty or (dates := DateTexts(texts)).share_like_dates < 0.9 or are_seasons(texts):
         return None
     orders, offsets = dates.orders(), set(dates.offsets().fillna(np.inf))
     unread = texts[dates.local_times(next(iter(orders), None)).isna()]
     if len(unread) > len(texts) / 2 and not unread.str.contains(r"[^\W\d]").all():
         return None  # Codes such as 12-34-56.
-    in_utc = offsets == {0}
+    zone = column.dt.tz if column.dtype.kind == "M" else None
+    in_utc, never_utc = offsets == {0}, offsets.isdisjoint({0, np.inf})
     if test is not None and len(more := _sample(test)):
         test_dates = DateTexts(more[~is_marker(more)])
         orders = [order for order in orders if order in test_dates.orders()] or orders
-        offsets |= set(test_dates.offsets().fillna(np.inf))
+        test_offsets = set(test_dates.offsets().fillna(np.inf))
+        # Where the test table's local times are lost, both tables are read in UTC.
+        in_utc = in_utc or (never_utc and zone is None and test_offsets == {0})
+        offsets |= test_offsets
     return Dates(
         orders[0] if len(orders) == 1 else None,
         dates.mean_year(next(iter(orders), None)),
         local=len(offsets) > 1 and not in_utc,
+        zone=zone,
+        never_utc=never_utc,
         markers=frozenset(unread) if _are_strays(unread, texts, column) else frozenset(),
     )
 
@@ -215,7 +237,7 @@ def _categories(column: pd.Series) -> Categories:
         levels = levels.drop(list(changes))
     if len(levels) > max(len(column) / 2, 1000):
         return Categories(levels[levels.isin(MISSING)], column.hasnans)
-    if 1 < len(levels) <= 100 and holds_strings(column):
+    if 1 < len(levels) <= _MOST_LEVELS and holds_strings(column):
         alike = levels[levels.map(_folded).duplicated(keep=False)]
         if 0 < len(alike) <= 10 and alike.str.len().min() > 2:
             notice(
@@ -260,7 +282,7 @@ class _Converter:
 
     def dates(self, column: pd.Series, found: Dates) -> pd.Series:
         if column.dtype.kind == "M":
-            return column.dt.tz_localize(None) if found.local else column
+            return self._local_times(column, column.name, found) if found.local else column
         held = pd.api.types.infer_dtype(column)
         if not found.local and (
             held in ("date", "datetime") or (held == "string" and is_iso(column))
@@ -271,11 +293,29 @@ class _Converter:
             return column
         dates = DateTexts(texts)
         times = dates.local_times(self._order_for(dates, column, found), found.mean_year)
+        offsets = dates.offsets()
+        in_utc = times - pd.to_timedelta(offsets.fillna(0), "min").astype("m8[us]")
         if not found.local:
-            times -= pd.to_timedelta(dates.offsets().fillna(0), "min").astype("m8[us]")
+            times = in_utc
+        elif found.zone is not None or offsets.eq(0).all():
+            local = self._local_times(in_utc.dt.tz_localize("UTC"), column.name, found)
+            times = times.where(offsets.isna(), local)
         self._report_unread(column, texts, times.isna().to_numpy(), found.markers, "dates")
         iso = np.append(as_iso(times).to_numpy(object), np.nan)[codes]
         return pd.Series(iso, column.index, column.dtype if holds_strings(column) else object)
+
+    def _local_times(self, times: pd.Series, name: Hashable, found: Dates) -> pd.Series:
+        """Times without a zone, as the training table's clock shows them."""
+        if times.dt.tz is None:
+            return times
+        if found.zone is not None:
+            times = times.dt.tz_convert(found.zone)
+        elif found.never_utc and str(times.dt.tz) == "UTC":
+            raise KstackError(
+                f"{self.where} has {name!r} in UTC, and the training table in local time. "
+                "Write each time with its local offset from UTC."
+            )
+        return pd.Series(times.dt.tz_localize(None))
 
     def _decimal_for(self, amounts: Amounts, column: pd.Series, found: Numbers) -> str:
         marks = amounts.decimal_marks()
@@ -356,7 +396,9 @@ class _Converter:
             return
         own, usual = (part[part != 0].abs().median() for part in (values, like.astype(float)))
         both_words = is_word(unit) and is_word(found.unit)
-        if both_words or own > 30 * usual or usual > 30 * own:
+        # A few rows may be far from the usual size by chance.
+        comparable = "%" in (unit, found.unit) or min(values.count(), like.count()) > MANY_VALUES
+        if both_words or (comparable and (own > 30 * usual or usual > 30 * own)):
             raise KstackError(
                 f"{self.where} has {values.name!r} in {unit or 'no unit'}, and the training table "
                 f"in {found.unit or 'no unit'} (typically {own:g} against {usual:g}). Write both "
@@ -411,15 +453,28 @@ def is_marker(texts: pd.Series) -> pd.Series:
 
 
 def _are_strays(unread: pd.Series, texts: pd.Series, column: pd.Series) -> bool:
-    """Whether some of a column's distinct ``texts`` are exceptions: few, or in very few rows."""
+    """Whether some of a column's distinct ``texts`` are exceptions, and not levels of its own."""
     if len(unread) > max(2, len(texts) / 100):
         return False
-    few_rows = len(column) > MANY_VALUES and column.isin(unread).sum() <= max(1, len(column) / 100)
-    return len(texts) > MANY_VALUES or bool(few_rows and len(texts) > len(unread) + 1)
+    if len(texts) > _MOST_LEVELS:
+        return True
+    share = 0.05 if len(texts) > MANY_VALUES else 0.01
+    few_rows = column.isin(unread).sum() <= max(1, share * len(column))
+    return bool(few_rows and len(column) > MANY_VALUES and len(texts) > len(unread) + 1)
 
 
 def _seldom_repeats(column: pd.Series) -> bool:
     return bool(column.nunique() > max(len(column) / 2, MANY_VALUES))
+
+
+def _holds_text(column: pd.Series) -> bool:
+    """Whether a column holds strings, perhaps among numbers, as a spreadsheet's column may."""
+    if column.dtype.kind != "O":
+        return False
+    held = pd.api.types.infer_dtype(column)
+    if held in ("mixed", "mixed-integer"):
+        return all(issubclass(kind, str | Real) for kind in set(map(type, column.dropna())))
+    return held == "string"
 
 
 def _holds_numbers(column: pd.Series) -> bool:

@@ -20,12 +20,19 @@ _UNAMBIGUOUS = (
     *("%Y %m", "%m %Y", "%b %Y", "%b %y"),
 )
 _TIME = (
-    r"(?:(?<=\d)T|,? (?:at )?)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
-    r" ?(?P<half>[AP]M)? ?(?P<zone>Z|UTC|GMT)? ?(?P<offset>[-+]\d\d(?::?\d\d)?)?"
+    r"(?:(?<=\d)[T_]|(?<=\d{4}):|,? (?:at )?)"
+    r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[AP]M)?"
+    r" ?(?P<zone>Z|UTC|GMT)? ?(?P<offset>[-+]\d\d(?::?\d\d)?)?"
+    # A zone's name, such as PST, does not settle its offset, so the time stays as it is shown.
+    r"(?: ?(?-i:[A-Z]{2,4}T)| ?\([^)]+\)| ?\[[^]]+\])?"
 )
+_COMPACT_TIME = r"^(\d{8})[T_ ](\d\d)(\d\d)(\d\d)"
 _WEEKDAY = r"\b(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?\b[.,]*"
 _YEAR, _MONTH = r"(?:1[6-9]|2[0-2])\d\d", r"(?:0?[1-9]|1[0-2])"
-_NAME = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_NAME = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
+)
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
 #: What a date looks like without its time. It keeps out versions, ranges and codes.
 _SHAPES = "|".join(
@@ -59,7 +66,8 @@ class DateTexts:
     def __init__(self, texts: pd.Series) -> None:
         texts = texts.astype(object).reset_index(drop=True).str.normalize("NFKC")
         pattern = rf"^(?P<date>.*?)(?:{_TIME}(?P<year> \d{{4}})?)?$"
-        self._parts = texts.str.strip().str.extract(pattern, flags=re.IGNORECASE)
+        texts = texts.str.strip().str.replace(_COMPACT_TIME, r"\1T\2:\3:\4", regex=True)
+        self._parts = texts.str.extract(pattern, flags=re.IGNORECASE)
         dates = self._parts["date"].fillna("") + self._parts["year"].fillna("")
         # Many times share a date, which is parsed once.
         self._codes, distinct = pd.factorize(dates)
@@ -180,6 +188,12 @@ def compact_date_columns(table: pd.DataFrame) -> list[Hashable]:
         if pd.to_datetime(texts, format="%Y%m%d", errors="coerce").notna().all():
             found.append(name)
     return found
+
+
+def are_seasons(texts: pd.Series) -> bool:
+    """Whether all texts are pairs of years, such as 2011-12, which may pass for months."""
+    years = texts.str.extract(r"^(\d{4})[-/](\d\d)$").astype(float)
+    return years[0].nunique() > 1 and bool(((years[0] + 1) % 100 == years[1]).all())
 
 
 def may_be_date(text: str) -> bool:

@@ -25,6 +25,7 @@ MISSING = (
     *("#N/A", "#N/A N/A", "#NA", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
 )
 _SEPARATORS = (",", ";", "\t", "|")
+_THOUSANDS = r"-?(?:[1-9]\d{0,2}\.\d{3}|\d{1,3})"
 _RESPELLED = r"(?:0\d+|true|false|TRUE|FALSE)\s*"
 
 
@@ -42,6 +43,8 @@ class Parsing:
     raw: Collection[Hashable] = ()
     #: The decimal mark, if the user has said.
     decimal: str | None = None
+    #: They stay text if they have numbers such as 007, which a submission may have to copy.
+    keep_zeros: Collection[Hashable] = ()
 
 
 def split_first_line(file: Path) -> tuple[dict[str, Any], list[str]]:
@@ -92,11 +95,17 @@ def read_delimited(file: Path, options: dict[str, Any], parsing: Parsing) -> pd.
         options = {**options, "quoting": csv.QUOTE_NONE}
         frame, _ = _read_cells(file, options, parsing)
 
-    as_written = _columns_to_reread(frame, parsing)
-    if as_written:
-        texts = pd.read_csv(file, usecols=as_written, dtype=str, na_filter=False, **options)
-        for name, column in texts.items():
-            frame[name] = _as_written(frame[name], column.str.strip())
+    labels = [name for name in _text_columns(frame) if name in parsing.labels]
+    labels = [name for name in labels if frame[name].hasnans and name not in parsing.verbatim]
+    for name, texts in _as_written(file, options, labels).items():
+        frame[name] = _with_na_as_label(frame[name], texts)
+    for name, texts in _grouped_by_points(frame, file, options, parsing).items():
+        frame[name] = texts.where(frame[name].notna())
+    whole = [name for name in frame.select_dtypes(int) if name in parsing.keep_zeros]
+    start = _as_written(file, options, whole, n_rows=100)
+    padded = [name for name, texts in start.items() if texts.str.match(r"0\d").any()]
+    for name, texts in _as_written(file, options, padded).items():
+        frame[name] = texts
     for name in compact_date_columns(frame):
         if name not in (*parsing.labels, *parsing.raw):
             frame[name] = frame[name].map(text_of, na_action="ignore")
@@ -155,25 +164,49 @@ def _has_a_row_on_each_line(file: Path, options: dict[str, Any]) -> bool:
     return expected > 0 and bool((lines.str.count(re.escape(options["sep"])) == expected).all())
 
 
-def _columns_to_reread(frame: pd.DataFrame, parsing: Parsing) -> list[Any]:
-    """Labels that may be "NA", and floats whose point may mark thousands."""
-    texts = [name for name in _text_columns(frame) if name not in parsing.verbatim]
-    names = [name for name in texts if name in parsing.labels and frame[name].hasnans]
-    if (parsing.decimal or decimal_mark_of(frame, texts)) == ",":
-        floats = frame.select_dtypes(float)
-        names += [name for name in floats if name not in parsing.raw and floats[name].mod(1).any()]
-    return names
+def _as_written(
+    file: Path, options: dict[str, Any], names: list[Any], n_rows: int | None = None
+) -> dict[Hashable, pd.Series]:
+    """The text of some columns."""
+    if not names:
+        return {}
+    texts = pd.read_csv(file, usecols=names, dtype=str, na_filter=False, nrows=n_rows, **options)
+    return {name: column.str.strip() for name, column in texts.items()}
 
 
-def _as_written(parsed: pd.Series, texts: pd.Series) -> pd.Series:
-    if parsed.dtype.kind == "f":
-        grouped = texts[parsed.notna()].str.fullmatch(r"-?(?:[1-9]\d{0,2}\.\d{3}|\d{1,3})")
-        return texts.where(parsed.notna()) if grouped.all() else parsed
-    # NA is a class where it is the only other one, or one of several codes such as EU and AS.
+def _with_na_as_label(parsed: pd.Series, texts: pd.Series) -> pd.Series:
+    """NA is a class where it is the only other one, or one of several codes such as EU and AS."""
     others = pd.Series(parsed.dropna().unique())
     if len(others) == 1 or others.str.fullmatch("[A-Z]{2}").all():
         return parsed.mask(texts == "NA", "NA")
     return parsed
+
+
+def _grouped_by_points(
+    frame: pd.DataFrame, file: Path, options: dict[str, Any], parsing: Parsing
+) -> dict[Hashable, pd.Series]:
+    """The text of the columns that were taken for floats, though their points mark thousands."""
+    text_columns = [name for name in _text_columns(frame) if name not in parsing.verbatim]
+    if (parsing.decimal or decimal_mark_of(frame, text_columns)) != ",":
+        return {}
+    floats = frame.select_dtypes(float)
+    names = [name for name in floats if name not in parsing.raw and floats[name].mod(1).any()]
+    grouped = {
+        name: texts
+        for name, texts in _as_written(file, options, names).items()
+        if texts[frame[name].notna()].str.fullmatch(_THOUSANDS).all()
+    }
+    if parsing.decimal or not grouped:
+        return grouped
+    # The commas in the text columns may as well separate the items of a list.
+    if len(grouped) < len(names):
+        return {}
+    if options["sep"] == ",":
+        raise KstackError(
+            f"{file} has numbers with a comma, so the point in {some(grouped)} may stand for "
+            "decimals or thousands. Pass decimal='.' or decimal=',' (--decimal)."
+        )
+    return grouped
 
 
 def _without_empty_rows(frame: pd.DataFrame) -> pd.DataFrame:

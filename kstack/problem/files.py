@@ -174,6 +174,7 @@ def _for_columns(parsing: Parsing, names: Collection[Hashable]) -> Parsing:
         verbatim=set(match_columns(parsing.verbatim, names).values()),
         text={column: parsing.text[name] for name, column in text.items()},
         labels=set(match_columns(parsing.labels, names).values()),
+        keep_zeros=set(match_columns(parsing.keep_zeros, names).values()),
         raw=set(match_columns(parsing.raw, names).values()),
     )
 

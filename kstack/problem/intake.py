@@ -10,8 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 from kstack.messages import KstackError, some
-from kstack.problem.amounts import Amounts
-from kstack.problem.column_types import MANY_VALUES, ColumnTypes, is_marker
+from kstack.problem.column_types import ColumnTypes
 from kstack.problem.columns import column_for, column_named, names_in, target_names, without
 from kstack.problem.dates import holds_dates
 from kstack.problem.files import find_column
@@ -19,17 +18,17 @@ from kstack.problem.id_parts import IdParts
 from kstack.problem.ids import as_text, check_ids, holds_strings
 from kstack.problem.metrics import DEFAULT_METRIC, Metric, Scoring, find_metric
 from kstack.problem.positive_class import with_positive_class
-from kstack.problem.problem import Problem, other_columns, side_by_side
+from kstack.problem.problem import Problem, columns_as_written, side_by_side
 from kstack.problem.shift import (
     Shift,
     entity_column,
     later_column,
-    time_ranks,
     unusable_columns,
+    without_categories,
 )
 from kstack.problem.splitting import names_a_file
 from kstack.problem.tables import align, as_table, parsing_like, with_types
-from kstack.problem.target import Target, make_target
+from kstack.problem.target import Target, holds_amounts, make_target
 from kstack.problem.totals import refuse_total_row
 from kstack.problem.types import Array, Rows, Table
 
@@ -82,15 +81,15 @@ def make_problem(
     for name in options.keep_raw:
         column_for(as_given, name, "keep_raw")
     names = target_names(target, as_given.shape[0])
-    regression = task == "regression" or (scoring is not None and scoring.tasks[0] == "regression")
-    labels = [] if regression else [name for name in names if _holds_labels(as_given, name)]
+    labels = [name for name in names if _holds_labels(as_given, name, task, scoring)]
     untyped = _exact(as_given, [*labels, *names_in(id), *names_in(groups), *_fold_name(cv)])
     options = replace(options, keep_raw=_exact(as_given, options.keep_raw))
     train, types = with_types(as_given, test, options, _TRAIN, skip=untyped)
     for table, converted, where in ((as_given, train, _TRAIN), (test, test, _TEST)):
         if isinstance(table, pd.DataFrame):
             refuse_total_row(table, converted, where)
-    ids, test_ids = _ids(train, test, id, may_repeat=names_in(id) == names_in(groups) != [])
+    id_is_group = bool(names_in(id)) and names_in(id) == names_in(groups)
+    ids, test_ids = _ids(train, test, id, may_repeat=id_is_group)
 
     def role(given: Any, option: str) -> pd.Series:
         return column_for(train, given, option).set_axis(ids)
@@ -99,20 +98,20 @@ def make_problem(
     targets, scoring = _targets(columns, task, scoring)
     targets = tuple(with_positive_class(one, pos_label) for one in targets)
 
-    reserved = [
-        *(names or _copies_of(columns, train)),
-        *(name for given in (id, groups, sample_weight) for name in names_in(given)),
-        *(_fold_name(cv) or _copies_of(_fold_values(cv, train), train)),
-        *(name for name in names_in(time) if test is not None and column_named(test, name) is None),
-    ]
+    reserved = list(names or _copies_of(columns, train))
+    reserved += [*names_in(id), *names_in(groups), *names_in(sample_weight)]
+    reserved += _fold_name(cv) or _copies_of(_fold_values(cv, train), train)
+    if test is not None:
+        reserved += [name for name in names_in(time) if column_named(test, name) is None]
     reserved = [*_exact(train, reserved), *names_in(id)]
     X = without(train, reserved)
     group_codes, group_names = (None, None) if groups is None else _groups(role(groups, "groups"))
     weights = None if sample_weight is None else check_weights(role(sample_weight, "sample_weight"))
     fold_columns = [role(name, "cv").reset_index(drop=True) for name in _fold_name(cv)]
+    X_test = None if test is None else align(without(test, reserved, X), X, types, _TEST)
     problem = Problem(
         X=X,
-        X_test=None if test is None else align(without(test, reserved, X), X, types, _TEST),
+        X_test=X_test,
         targets=targets,
         metric=scoring,
         ids=ids,
@@ -122,14 +121,15 @@ def make_problem(
         weights=weights,
         reserved=tuple(dict.fromkeys(reserved)),
         types=types,
-        times=None if time is None else _times(role(time, "time"), options),
+        time=None if time is None else _time_column(role(time, "time"), options),
         fold_columns=pd.concat(fold_columns, axis=1) if fold_columns else None,
         id_parts=IdParts.find(ids, test_ids, options, X) if isinstance(X, pd.DataFrame) else None,
-        test_keys=other_columns(test, X, targets),
+        test_keys=columns_as_written(test, X_test, targets),
         has_pos_label=pos_label is not None,
     )
     _try_metric(problem)
-    return _compared_with_test(problem, test, choose_folds=cv is groups is time is None)
+    choose_folds = cv is None and groups is None and time is None
+    return _compared_with_test(problem, test, choose_folds=choose_folds)
 
 
 def _exact(table: Table, names: Collection[Hashable]) -> list[Hashable]:
@@ -138,15 +138,15 @@ def _exact(table: Table, names: Collection[Hashable]) -> list[Hashable]:
     return [found for name in names if (found := find_column(columns, name)) is not None]
 
 
-def _holds_labels(train: Table, name: Hashable) -> bool:
-    """Whether a target is taken as it is written. Labels such as 10% must be submitted as such."""
+def _holds_labels(train: Table, name: Hashable, task: str | None, scoring: Scoring | None) -> bool:
+    """Whether a target is taken as it is written, since that is how it must be submitted."""
     column = column_for(train, name, "target")
-    if not holds_strings(column) or column.iloc[:1000].nunique() > MANY_VALUES:
+    tasks: Sequence[str] = scoring.tasks if scoring else ()
+    if task is not None:
+        tasks = (task,)
+    if column.dtype.kind != "O" or tasks[:1] == ("regression",):
         return False
-    texts = pd.Series(column.dropna().unique())
-    amounts = Amounts(texts)
-    numbers = amounts.has_digits.all() and amounts.decimal_marks() and not amounts.units
-    return not (numbers or is_marker(texts).any())
+    return not holds_amounts(column, classification=bool(tasks) and "regression" not in tasks)
 
 
 def _target_values(target: Any) -> Sequence[Any]:
@@ -287,13 +287,13 @@ def _groups(column: pd.Series) -> tuple[Rows, pd.Index]:
     return codes, as_text(names).rename(column.name)
 
 
-def _times(column: pd.Series, options: ColumnTypes) -> Rows:
-    """Each row's place in time, from what ``time=`` gives."""
+def _time_column(column: pd.Series, options: ColumnTypes) -> pd.Series:
+    """What ``time=`` gives, as dates, numbers or ordered categories."""
+    column = without_categories(column)
     if holds_strings(column):
         table, _ = with_types(column.to_frame(), None, replace(options, keep_raw=()), _TRAIN)
         column = table.iloc[:, 0]
-    ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.ordered
-    if not (ordered or holds_dates(column) or column.dtype.kind == "m"):
+    if not (column.dtype == "category" or holds_dates(column) or column.dtype.kind == "m"):
         numbers = pd.to_numeric(column.astype(object), errors="coerce")
         if numbers.count() < column.count():
             raise KstackError(
@@ -308,7 +308,7 @@ def _times(column: pd.Series, options: ColumnTypes) -> Rows:
         )
     if column.nunique() < 2:
         raise KstackError(f"time= (--time) is {column.iloc[0]} in every row. Name another column.")
-    return time_ranks(column)
+    return column.reset_index(drop=True)
 
 
 def _compared_with_test(problem: Problem, test: Table | None, *, choose_folds: bool) -> Problem:
@@ -330,7 +330,8 @@ def _compared_with_test(problem: Problem, test: Table | None, *, choose_folds: b
         shift = replace(shift, entity=entities.name)
         return replace(problem, shift=shift, groups=groups, group_names=names)
     if later:
-        return replace(problem, shift=replace(shift, time=later.name), times=later.codes)
+        time = without_categories(X[later.name])
+        return replace(problem, shift=replace(shift, time=later.name), time=time)
     return replace(problem, shift=shift)
 
 

@@ -9,7 +9,9 @@ from kstack.messages import KstackError, some
 from kstack.problem.ids import text_of
 from kstack.problem.target import Target
 
-_PROBABILITY = "p|pr|prob|proba|probability|pred|score"
+_PROBABILITY = "p|pr|prob|proba|probability|pred|predicted|prediction|score|likelihood"
+#: Words that may stand beside a label in a column's name, and leave its meaning as it is.
+_NEUTRAL = f"{_PROBABILITY}|is|has|was|of|flag|label|target|class|indicator|y"
 
 
 def label_named(column: Hashable, labels: Iterable[Any]) -> Any | None:
@@ -20,11 +22,11 @@ def label_named(column: Hashable, labels: Iterable[Any]) -> Any | None:
     """
     name, found = _words(column), []
     for label in labels:
-        text = re.escape(_words(text_of(label)))
+        text = " ?".join(_words(text_of(label)).split())
         pattern = f"({_PROBABILITY})( of)? {text}|{text} ({_PROBABILITY})"
         # A column called 0 or is_1 says nothing about the labels 0 and 1.
         if isinstance(label, str) and not label.isdecimal():
-            pattern += f"|((is|has) ?)?{text}( flag)?"
+            pattern += f"|(({_NEUTRAL}) )*(is|has)?{text}( ({_NEUTRAL}))*"
         if text and re.fullmatch(pattern, name):
             found.append(label)
     return found[0] if len(found) == 1 else None
@@ -54,4 +56,5 @@ def with_positive_class(target: Target, pos_label: Any) -> Target:
 
 
 def _words(name: Hashable) -> str:
-    return " ".join(re.findall(r"[^\W_]+", str(name).casefold()))
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", str(name))
+    return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))

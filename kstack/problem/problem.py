@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kstack.messages import KstackError, count, some
+from kstack.messages import KstackError, count, notice, some
 from kstack.problem.column_types import ColumnTypes
 from kstack.problem.columns import column_for, column_named, names_in, without
+from kstack.problem.files import match_columns
 from kstack.problem.id_parts import IdParts
 from kstack.problem.ids import check_ids, locate, text_of
 from kstack.problem.metrics import Scoring
-from kstack.problem.shift import Shift
+from kstack.problem.shift import Shift, time_ranks, unusable_columns
 from kstack.problem.tables import align, as_table, parsing_like, take, with_types
 from kstack.problem.target import Target
 from kstack.problem.types import Array, Rows, Table, Task
@@ -45,12 +46,12 @@ class Problem:
     has_features: bool = True
     types: ColumnTypes = _NO_TYPES
     shift: Shift = _NO_SHIFT
-    #: Each row's place in time, where the folds run forward by a column.
-    times: Rows | None = None
+    #: The column by which the folds run forward.
+    time: pd.Series | None = None
     #: The columns that a ``cv=`` has named.
     fold_columns: pd.DataFrame | None = None
     id_parts: IdParts | None = None
-    #: The test table's columns that are not features, which a sample submission may repeat.
+    #: The test table's columns that ``X_test`` lacks or has converted. A sample may repeat them.
     test_keys: pd.DataFrame | None = None
     #: Whether the user has named the positive class, so that no column's name overrides it.
     has_pos_label: bool = False
@@ -96,6 +97,11 @@ class Problem:
         if self.task == "multiclass":
             return [text_of(label) for label in self.targets[0].labels]
         return [target.name for target in self.targets] if len(self.targets) > 1 else []
+
+    @cached_property
+    def times(self) -> Rows | None:
+        """Each row's place in time, from 0."""
+        return None if self.time is None else time_ranks(self.time)
 
     @property
     def strata(self) -> Array | None:
@@ -172,9 +178,21 @@ class Problem:
             ids = check_ids(column, where) if for_submission else pd.Index(column)
         elif for_submission and name in self.reserved:
             raise KstackError(f"{where} lacks the id column {name!r}, which the submission needs.")
-        keys = other_columns(table, self.X, self.targets) if for_submission else None
         features = align(without(table, self.reserved, self.X), self.X, self.types, where)
+        keys = columns_as_written(table, features, self.targets) if for_submission else None
+        self._report_unusable(features)
         return replace(self, X_test=features, test_ids=ids, test_keys=keys)
+
+    def _report_unusable(self, features: Table) -> None:
+        """The models are fitted by now, so columns that new rows lack can only be pointed out."""
+        known = self.X if self.has_features else self.X_test
+        if not isinstance(known, pd.DataFrame):
+            return
+        for name, reason in unusable_columns(known, features).items():
+            if name not in self.shift.unusable:
+                notice(
+                    f"Column {name!r} {reason}. Members that learned from it will predict badly."
+                )
 
     def own_tables(self, train: Any, test: Any) -> tuple[Table, Table | None]:
         """Check a member's own tables, and line up their rows with the stack's."""
@@ -207,11 +225,19 @@ class Problem:
         return without(table, self.reserved, self.X)
 
 
-def other_columns(test: Table, X: Table, targets: Sequence[Target]) -> pd.DataFrame | None:
-    """A test table's columns that are neither features nor targets."""
-    if not isinstance(test, pd.DataFrame) or not isinstance(X, pd.DataFrame):
+def columns_as_written(
+    test: Table, X_test: Table, targets: Sequence[Target]
+) -> pd.DataFrame | None:
+    """A test table's columns that are not targets, and that ``X_test`` lacks or has converted."""
+    if not isinstance(test, pd.DataFrame) or not isinstance(X_test, pd.DataFrame):
         return None
-    return pd.DataFrame(without(test, [*X.columns, *(target.name for target in targets)]))
+    test = without(test, [target.name for target in targets], X_test)
+    unchanged = [
+        own
+        for name, own in match_columns(X_test.columns, test.columns).items()
+        if test[own].dtype.kind != "O" or test[own].equals(X_test[name])
+    ]
+    return pd.DataFrame(test.drop(columns=unchanged))
 
 
 def side_by_side(by_target: Sequence[Array]) -> Array:

@@ -90,10 +90,12 @@ def later_column(train: pd.DataFrame, test: pd.DataFrame) -> CodedColumn | None:
     """The finest column of times whose test rows all come later."""
     found = []
     compact = compact_date_columns(train)
-    for name, column in train.items():
+    for name in train.columns:
+        column = without_categories(train[name])
         if not (name in compact or _could_be_time(column)):
             continue
-        own, other = (_as_time_values(part).dropna() for part in (column, test[name]))
+        own = _as_time_values(column).dropna()
+        other = _as_time_values(without_categories(test[name])).dropna()
         if len(own) < 0.9 * len(train) or len(other) < max(0.9 * len(test), _FEWEST_TEST_ROWS):
             continue
         # A few wrong dates are allowed for, and the last training day may be the first test day.
@@ -107,6 +109,12 @@ def time_ranks(column: pd.Series) -> Rows:
     """Each row's place in time, from 0. Equal times share one, and missing ones come first."""
     codes = pd.factorize(_as_time_values(column), sort=True)[0]
     return np.asarray(codes - codes.min())
+
+
+def without_categories(column: pd.Series) -> pd.Series:
+    """The values of an unordered categorical, which may be dates that were made categories."""
+    unordered = isinstance(column.dtype, pd.CategoricalDtype) and not column.dtype.ordered
+    return column.astype(object).infer_objects() if unordered else column
 
 
 def _could_be_time(column: pd.Series) -> bool:
@@ -141,7 +149,7 @@ def _new_groups(train: pd.Series, test: pd.Series) -> Rows | None:
     if holds_dates(train):
         train, test = (as_times(column).dt.floor("D") for column in (train, test))
     elif held == "floating":
-        if (train.iloc[:100] % 1 > 0).any():
+        if (train.iloc[:100].astype(float) % 1 > 0).any():
             return None
     elif held not in ("integer", "string", "categorical"):
         return None

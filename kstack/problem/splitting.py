@@ -43,7 +43,7 @@ def make_folds(cv: Any, problem: Problem, seed: int) -> Folds:
         else:
             splits = _forward(n_splits, problem, rows, times)
     elif isinstance(cv, Folds) or hasattr(cv, "test_fold"):  # They name rows by position.
-        splits = _ask(cv, replace(problem, times=None), np.arange(problem.n_rows))
+        splits = _ask(cv, replace(problem, time=None), np.arange(problem.n_rows))
     elif hasattr(cv, "split") and not isinstance(cv, str):
         splits = _ask(cv, problem, rows)
     elif not isinstance(cv, str) and not hasattr(cv, "__iter__"):
@@ -125,12 +125,15 @@ def holdout_folds(folds: Folds, problem: Problem, share: float) -> Folds:
         ranked = rows[_hashes(problem.ids[rows]).argsort(kind="stable")]
         strata = np.zeros(len(rows)) if problem.strata is None else problem.strata[ranked]
         held = np.concatenate([first_share(ranked[strata == k], share) for k in np.unique(strata)])
-    if not 0 < len(held) < problem.n_rows:
+    train = np.delete(everything, held)
+    if len(held) and folds.forward and folds.times is not None and problem.groups is not None:
+        train = _earlier_than(held, train, folds.times)
+    if not len(held) or not len(train):
         raise KstackError(
             f"holdout={share} takes {len(held):,} of the {count(problem.n_rows, 'row')}. "
             "Choose a share that leaves rows on both sides."
         )
-    split = folds.in_time_order(np.delete(everything, held)), folds.in_time_order(held)
+    split = folds.in_time_order(train), folds.in_time_order(held)
     return Folds((split,), problem.n_rows, times=folds.times)
 
 
@@ -174,15 +177,21 @@ def _forward(n_splits: int, problem: Problem, rows: Rows, times: Rows | None) ->
         blocks = _block_numbers(len(distinct), n_splits + 1)[groups]
     splits = [(rows[blocks < k], rows[blocks == k]) for k in np.unique(blocks)[1:]]
     if times is not None and problem.groups is not None:
-        # A group may go on after the next has begun, and those rows are the validation's future.
-        splits = [(train[times[train] < times[valid].min()], valid) for train, valid in splits]
+        before = len(splits[-1][0]) if splits else 0
+        splits = [(_earlier_than(valid, train, times), valid) for train, valid in splits]
         splits = [(train, valid) for train, valid in splits if len(train)]
-        if not splits:
+        if not splits or len(splits[-1][0]) < before / 2:
             raise KstackError(
-                "All groups begin at the same time, so no folds can both run forward and keep "
-                "groups whole. Pass time= (--time) or groups= (--groups), but not both."
+                "The groups overlap in time, so folds that both run forward and keep groups whole "
+                "would have few rows to learn from. Pass time= (--time) or groups= (--groups), "
+                "but not both."
             )
     return splits
+
+
+def _earlier_than(valid: Rows, train: Rows, times: Rows) -> Rows:
+    """A group may go on after the next has begun, and those rows are the validation's future."""
+    return np.asarray(train[times[train] < times[valid].min()])
 
 
 def _block_numbers(size: int, n_blocks: int) -> Rows:
@@ -237,7 +246,9 @@ def _check(split: Sequence[Any], number: int, problem: Problem) -> Split:
             f"{where} trains on rows that it validates ({some(both)}), which would leak their "
             "labels. Keep the two parts apart."
         )
-    if problem.groups is not None and problem.group_names is not None:
+    # Groups that kstack has found by itself do not overrule the user's own splits.
+    given_groups = problem.shift.entity is None
+    if given_groups and problem.groups is not None and problem.group_names is not None:
         sides = [
             np.bincount(problem.groups[rows], minlength=len(problem.group_names))
             for rows in (train, valid)

@@ -43,20 +43,28 @@ def as_table(source: Any, where: str, parsing: Parsing | None = None) -> Table:
     if isinstance(table, pd.DataFrame) and not table.columns.is_unique:
         repeated = table.columns[table.columns.duplicated()].unique()
         raise KstackError(f"{where} has several columns called {some(repeated)}. Rename them.")
-    return table
+    return _with_pandas_text(table) if isinstance(table, pd.DataFrame) else table
+
+
+def _with_pandas_text(table: pd.DataFrame) -> pd.DataFrame:
+    """Arrow's own text type, which has few of pandas' string methods, as pandas' text type."""
+    names = [name for name, dtype in table.dtypes.items() if dtype.kind == "U"]
+    return table.astype(dict.fromkeys(names, pd.StringDtype("pyarrow"))) if names else table
 
 
 def parsing_like(like: Table, types: ColumnTypes, ids: Collection[Hashable] = ()) -> Parsing:
     """How to read a further file, so that the text of the training table ``like`` is text in it."""
     text: dict[Hashable, Collection[str]] = {}
+    integers: list[Hashable] = []
     if isinstance(like, pd.DataFrame):
+        integers = [name for name, dtype in like.dtypes.items() if dtype.kind in "iu"]
         for name in like.columns[[dtype.kind == "O" for dtype in like.dtypes]]:
             column = like[name]
             if holds_strings(
                 pd.Series(column.cat.categories) if column.dtype == "category" else column
             ):
                 text[name] = types.levels_like_missing(column)
-    return Parsing(verbatim=ids, text=text, raw=types.keep_raw, decimal=types.decimal)
+    return Parsing(ids, text, raw=types.keep_raw, decimal=types.decimal, keep_zeros=integers)
 
 
 def with_types(

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from kstack.messages import KstackError, count, some, suggest
-from kstack.problem.ids import as_text, text_of
+from kstack.problem.amounts import Amounts, is_word
+from kstack.problem.column_types import is_marker
+from kstack.problem.ids import as_text, text_of, texts_of
 from kstack.problem.tables import recode
 from kstack.problem.types import Array, Task
 
@@ -123,6 +125,25 @@ def make_target(column: pd.Series, task: str | None, allowed: tuple[Task, ...] |
         )
     codes, classes = pd.factorize(column, sort=True)
     return Target(name, found, codes, np.asarray(classes))
+
+
+def holds_amounts(column: pd.Series, *, classification: bool = False) -> bool:
+    """Whether a target of text is a quantity. Labels such as 10% or 12A stay as they are written.
+
+    Under ``classification``, only numbers with markers such as "?" among them are read as numbers.
+    """
+    texts = pd.Series(texts_of(column.dropna().unique()))
+    markers = is_marker(texts)
+    amounts = Amounts(texts[~markers][:1000])
+    if markers.all() or amounts.has_digits.mean() < 0.9:
+        return False
+    if not amounts.units and markers.any():
+        return True
+    if classification:
+        return False
+    if is_word(amounts.unit):
+        return len(texts) > max(_MOST_CLASSES, len(column) // 2)
+    return len(texts) > _MOST_CLASSES or bool(not amounts.units and amounts.decimal_marks())
 
 
 def _ordinal_target(column: pd.Series, task: str | None) -> Target:

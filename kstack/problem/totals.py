@@ -11,27 +11,36 @@ _LABEL = re.compile(r"((grand|sub)\W?)?(totals?|sum|summe|gesamt|totale|average|
 
 
 def refuse_total_row(table: pd.DataFrame, converted: pd.DataFrame, where: str) -> None:
-    """Raise an error if the last row sums up the others. ``converted`` has the table's numbers."""
-    if len(table) < 3:
-        return
-    last = table.iloc[-1]
-    labelled = any(
+    """Raise an error if a closing row sums up the others. ``converted`` has the table's numbers."""
+    # A row of totals may be followed by one of averages.
+    for end in range(len(table), 2, -1):
+        labelled = _ends_in_label(table.iloc[:end])
+        if _ends_in_total(converted.iloc[:end], labelled):
+            cells = some(table.iloc[end - 1].dropna().tolist())
+            rows = "that row" if end == len(table) else "that row and those below it"
+            raise KstackError(
+                f"{where} ends in a row of totals (row {end:,}: {cells}). Remove {rows}."
+            )
+        if not labelled:
+            return
+
+
+def _ends_in_label(table: pd.DataFrame) -> bool:
+    texts = table.iloc[-1][table.dtypes.map(lambda dtype: dtype.kind == "O")]
+    return any(
         isinstance(cell, str) and _LABEL.fullmatch(cell) and (table[name] == cell).sum() == 1
-        for name, cell in last[table.dtypes.map(lambda dtype: dtype.kind == "O")].items()
+        for name, cell in texts.items()
     )
-    numbers = converted.select_dtypes("number")
+
+
+def _ends_in_total(table: pd.DataFrame, labelled: bool) -> bool:
+    numbers = table.select_dtypes("number")
     if labelled:
-        emptied = converted.iloc[-1].isna() & converted.iloc[:-1].notna().all()
-        is_total = emptied.any() or any(_ends_in_summary(column) for _, column in numbers.items())
-    else:
-        largest = numbers.iloc[-1].abs() > numbers.iloc[:-1][:1000].abs().max()
-        candidates = numbers.loc[:, largest.fillna(False).astype(bool)]
-        is_total = any(_ends_in_large_sum(column) for _, column in candidates.items())
-    if is_total:
-        raise KstackError(
-            f"{where} ends in a row of totals (row {len(table):,}: {some(last.dropna().tolist())})."
-            " Remove that row."
-        )
+        emptied = table.iloc[-1].isna() & table.iloc[:-1].notna().all()
+        return any(emptied) or any(_ends_in_summary(column) for _, column in numbers.items())
+    largest = numbers.iloc[-1].abs() > numbers.iloc[:-1][:1000].abs().max()
+    candidates = numbers.loc[:, largest.fillna(False).astype(bool)]
+    return any(_ends_in_large_sum(column) for _, column in candidates.items())
 
 
 def _ends_in_summary(column: pd.Series) -> bool:

@@ -28,13 +28,14 @@ def write(train, test, sample):
         table.to_csv(f"{name}.csv", index=False)
 
 
-def submit(train, test, sample, model=None, **options):
+def submit(train, test, sample, model=None, check=True, **options):
     write(train, test, sample)
     stack = Stack.from_folder(".", cache=None, n_jobs=1, **options)
     stack.add_level([model or LinearRegression()]).run(keep_models=True).write_submission("out.csv")
     stack.save("stack.kstack")
-    check = CliRunner().invoke(main, ["check", "out.csv", "--sample", "sample_submission.csv"])
-    assert check.exit_code == 0, check.output
+    if check:
+        result = CliRunner().invoke(main, ["check", "out.csv", "--sample", "sample_submission.csv"])
+        assert result.exit_code == 0, result.output
     return pd.read_csv("out.csv", keep_default_na=False)
 
 
@@ -188,3 +189,39 @@ def test_the_command_takes_the_options_that_errors_name():
     assert "positive class fraud" in done.output
     assert "5 folds, forward in time" in done.output
     assert Path("submission.csv").exists()
+
+
+def forecast(spelling, n_days):
+    days = pd.date_range("2024-01-01", periods=40 + n_days).strftime(spelling)
+    table = pd.DataFrame({"date": days.repeat(12), "store": np.resize(range(12), 12 * len(days))})
+    table = table.assign(store=table["store"].map("{:03}".format), y=table["store"] * 2.5)
+    return table[:480], table[480:].reset_index(drop=True)
+
+
+@pytest.mark.parametrize("spelling", ["%m/%d/%Y", "%Y%m%d"])
+@pytest.mark.parametrize(("n_days", "n_lines"), [(1, 12), (3, 36), (3, 14)])
+def test_keys_are_written_as_the_test_file_has_them(spelling, n_days, n_lines):
+    train, test = forecast(spelling, n_days)
+    submit(train, test.drop(columns="y"), test[:n_lines].assign(y=0), check=n_lines == len(test))
+    load("stack.kstack", test="test.csv").write_submission("hidden.csv")
+    for file in ("out.csv", "hidden.csv"):
+        found = pd.read_csv(file, dtype={"date": str, "store": str})
+        pd.testing.assert_frame_equal(found, test, check_dtype=False)
+
+
+@pytest.mark.parametrize("column", ["predicted_charged_off", "charged off label", "isChargedOff"])
+def test_a_label_is_recognised_among_other_words(column):
+    train = TRAIN.assign(y=np.where(TRAIN["x"] > 0, "charged off", "paid"))
+    found = submit(train, TEST, TEST[["id"]].assign(**{column: 0.5}), LogisticRegression())
+    assert roc_auc_score(TEST["x"] > 0, found[column]) > 0.9
+
+
+def test_blend_keeps_the_positive_class_of_the_files():
+    train = TRAIN.assign(y=np.where(TRAIN["x"] > 0, "fraud", "legit"))
+    train.to_csv("train.csv", index=False)
+    stack = quiet_stack(train, TEST, target="y", id="id", pos_label="fraud")
+    stack.add_level([LogisticRegression()]).run().export("team")
+    arguments = ["blend", "team", "--train", "train.csv", "--target", "y", "--out", "out.csv"]
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 0, result.output
+    assert roc_auc_score(TEST["x"] > 0, pd.read_csv("out.csv")["y"]) > 0.9

@@ -119,7 +119,7 @@ def test_a_column_that_only_tells_copies_apart_is_part_of_the_key():
     train, extra = X.assign(a=X["a"].round(1)), EXTRA.assign(a=EXTRA["a"].round(1))
     for shift in (0, 1):
         model = Model(Ridge(), features=["a"], extra_rows=(extra, EXTRA_Y))
-        stack = quiet_stack(train.assign(b=X["b"] + shift), target=y, cache="cache")
+        stack = quiet_stack(train + np.array([0, shift, shift, shift]), target=y, cache="cache")
         assert sources(stack.add_level({"m": model}).run()) == {"m": "fitted"}
 
 
@@ -136,3 +136,42 @@ def test_exactly_the_extra_rows_that_equal_a_validation_row_are_left_out(train, 
         np.arange(n_valid, len(X)), find_copies(X, more, X, more, ColumnTypes()), len(more)
     )
     assert_array_equal(usable, [row not in train[:n_valid] for row in extra])
+
+
+def with_a_twin(table):
+    return table.iloc[[1, *range(1, len(table))]].reset_index(drop=True)
+
+
+@pytest.mark.parametrize(
+    ("edit", "options"),
+    [
+        (lambda t: with_a_twin(t).assign(row=np.arange(len(t))), {"features": [*X]}),
+        (lambda t: t.assign(rank=t["a"].rank(), share=t["b"].rank(pct=True)), {}),
+        (lambda t: pd.concat([t["d"].rank().rename("rank"), t], axis=1), {}),
+    ],
+)
+def test_copies_are_found_though_each_table_has_its_own_row_numbers_or_ranks(edit, options):
+    rng = np.random.RandomState(0)
+    table, labels = pd.DataFrame(rng.randn(600, 4), columns=[*X]), rng.randint(0, 2, 600)
+    copied = rng.permutation(600)[:500]
+    extra = edit(table.iloc[copied].reset_index(drop=True)), labels[copied]
+    model = Model(ExtraTreesClassifier(10), extra_rows=extra, **options)
+    assert fit_one(model, edit(table), labels, cv=3).score < 0.56
+
+
+def test_equal_row_numbers_alone_make_no_copies():
+    train, extra = (t.reset_index() for t in (X, NEW))
+    result = fit_one(Model(Ridge(), extra_rows=(extra, NEW_Y)), train, y, cv=3)
+    assert_like_loop(result, lambda *_: np.ones(30, bool), train, extra, NEW_Y)
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%d %b %Y"])
+def test_a_forward_fold_goes_without_the_extra_rows_of_its_future(spelling):
+    days = pd.date_range("2024-01-01", periods=120, freq="2D")
+    extra_days = pd.date_range("2023-12-01", periods=30, freq="11D")
+    extra = NEW.assign(day=extra_days.strftime(spelling))
+    model = Model(Ridge(), extra_rows=(extra, NEW_Y))
+    result = fit_one(model, X.assign(day=days), y, X_test, time="day", cv=3)
+    assert_like_loop(result, lambda train, _: extra_days <= days[train].max(), X, NEW, NEW_Y)
+    refit = Ridge().fit(pd.concat([X, NEW]), np.r_[y, NEW_Y])
+    assert_allclose(result.test, refit.predict(X_test))

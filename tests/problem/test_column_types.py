@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.tree import DecisionTreeRegressor
 
 from kstack import KstackError, Model, load, presets
-from tests.helpers import quiet_stack
+from tests.helpers import fit_one, numeric, quiet_stack, raw
 
 
 def read(train, test=None, **options):
@@ -30,6 +30,8 @@ def read(train, test=None, **options):
 TIME_FORMATS = [
     *("%m/%d/%Y %H:%M:%S", "%d/%m/%Y %I:%M:%S %p", "%d.%m.%Y, %H:%M:%S", "%d-%b-%Y %H:%M:%S"),
     *("%B %d, %Y at %I:%M:%S %p", "%a %b %d %H:%M:%S +0000 %Y", "%Y/%m/%d %H:%M:%S"),
+    *("%a %b %d %H:%M:%S PDT %Y", "%a %b %d %Y %H:%M:%S GMT+0000 (UTC)", "%Y-%m-%d %H:%M:%S EST"),
+    *("%d%b%Y:%H:%M:%S", "%d/%b/%Y:%H:%M:%S +0000", "%Y%m%dT%H%M%S"),
 ]
 
 
@@ -63,6 +65,8 @@ def test_any_amounts_come_back_from_any_spelling(cents, marks, form):
         (["12,34,567", "1,000"], [1234567, 1000]),
         (["1", "2", "?", "#DIV/0!"], [1, 2, np.nan, np.nan]),
         (["1", "2"] * 20 + ["two"], [1, 2] * 20 + [np.nan]),
+        ([1.5, 2, "?"], [1.5, 2, np.nan]),
+        (["1 year", *(f"{k} years" for k in range(2, 30))], range(1, 30)),
         (["1.5", "inf", "-"], [1.5, np.inf, np.nan]),
     ],
 )
@@ -83,6 +87,9 @@ def test_amounts_are_numbers(texts, expected):
         ["1,2", "3", "1,2,3"],
         ["12-34-56", "40-47-84"],
         ["2011-12", "2012-13", "2013-14"],
+        ["2009-10", "2010-11", "2011-12"],
+        ["Marathon 2016", "Junior 2011"],
+        [*(str(k) for k in range(1, 21)), *[">20", "<1"] * 3],
         [f"{k}{letter}" for k in range(1, 30) for letter in "ABCDEF"],
         [*(str(k) for k in range(100, 900, 10)), *(f"{k}k" for k in range(1, 9))],
     ],
@@ -251,3 +258,88 @@ def test_both_unicode_forms_of_a_training_level_are_one_level():
     composed, decomposed = "Z\u00fcrich", "Zu\u0308rich"
     assert read([composed, decomposed, "Lima"], [decomposed])[1] == [composed]
     assert read([composed, decomposed, "Lima"]) == [composed, composed, "Lima"]
+
+
+@pytest.mark.parametrize("options", [{}, {"metric": "accuracy"}, {"task": "multiclass"}])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [f"{k}A" for k in range(1, 25)],
+        list(pd.date_range("2020-01-01", periods=24, freq="MS").strftime("%b-%y")),
+        ["10%", "20%", "unknown"],
+    ],
+)
+def test_labels_that_look_like_amounts_or_dates_stay_as_written(labels, options):
+    stack = quiet_stack(
+        pd.DataFrame({"x": range(120), "y": np.resize(labels, 120)}), target="y", **options
+    )
+    assert stack.problem.targets[0].labels.tolist() == sorted(labels)
+
+
+def test_commas_in_a_list_column_do_not_turn_points_into_thousands():
+    Path("train.csv").write_text("tags,y\n" + '1,8.599\n"1,2",41.024\n"2,3",7.125\n' * 4)
+    with pytest.raises(KstackError, match=r"the point in y may stand for.*--decimal"):
+        quiet_stack("train.csv", target="y")
+    expected = [8.599, 41.024, 7.125] * 4
+    assert (
+        quiet_stack("train.csv", target="y", decimal=".").problem.targets[0].y.tolist() == expected
+    )
+    pd.read_csv("train.csv").assign(x=0.5).to_csv("train.csv", index=False)
+    assert quiet_stack("train.csv", target="y").problem.targets[0].y.tolist() == expected
+
+
+NEW_YORK = pd.Series(pd.date_range("2024-01-01", periods=200, freq="25h", tz="America/New_York"))
+
+
+@pytest.mark.parametrize("as_text", [True, False])
+def test_times_in_another_zone_are_converted_to_the_training_tables(as_text):
+    in_utc = NEW_YORK.dt.tz_convert("UTC")
+    train, test = read(NEW_YORK, in_utc.dt.strftime("%Y-%m-%dT%H:%M:%SZ") if as_text else in_utc)
+    assert train == test == NEW_YORK.dt.tz_localize(None).tolist()
+
+
+def test_local_offsets_against_utc_are_read_in_utc_or_refused():
+    local, in_utc = (
+        t.map(pd.Timestamp.isoformat) for t in (NEW_YORK, NEW_YORK.dt.tz_convert("UTC"))
+    )
+    for times in read(local, in_utc):
+        assert pd.to_datetime(times, utc=True).tolist() == NEW_YORK.tolist()
+    stack = quiet_stack(local.to_frame("x"), target=np.arange(200) / 2).add_level([Ridge()])
+    with pytest.raises(KstackError, match="has 'x' in UTC, and the training table in local time"):
+        stack.run(keep_models=True).predict(in_utc.to_frame("x"))
+
+
+def test_one_new_row_may_lack_the_currency_and_be_of_any_size():
+    amounts = np.arange(20, 100)
+    stack = quiet_stack(pd.DataFrame({"x": [f"${k}" for k in amounts]}), target=amounts / 2)
+    stack.add_level([Ridge(0)]).run(keep_models=True)
+    assert_allclose(stack.predict(pd.DataFrame({"x": [2500.0]})), [1250])
+
+
+def test_a_row_of_totals_is_found_above_one_of_averages():
+    table = pd.DataFrame({"shop": [f"s{k % 3}" for k in range(30)], "y": np.arange(30) / 4})
+    table.loc[30], table.loc[31] = ["Total", 108.75], ["Average", 3.625]
+    with pytest.raises(KstackError, match=r"row 31: Total.*and those below it"):
+        quiet_stack(table, target="y")
+
+
+@pytest.mark.parametrize("backend", ["pyarrow", "numpy_nullable"])
+def test_other_dtype_backends_give_the_same_predictions(backend):
+    X, y, X_test = raw("regression")
+    train, test = (
+        table.drop(columns=["grade", "nothing", "ratio", "flag"]).assign(
+            price=(table["a"] * 9000).map("${:,.2f}".format), day=table["day"].astype(str)
+        )
+        for table in (X, X_test.assign(city=X_test["city"].str.upper()))
+    )
+    expected = fit_one(Ridge(), train, y, test)
+    train, test = (table.convert_dtypes(dtype_backend=backend) for table in (train, test))
+    assert_allclose(fit_one(Ridge(), train, y, test).test, expected.test, rtol=1e-5)
+
+
+def test_a_column_that_is_empty_in_new_rows_is_pointed_out(capsys):
+    X, y, X_test = numeric()
+    stack = quiet_stack(X, X_test, target=y).add_level([LogisticRegression()])
+    stack.run(keep_models=True).save("stack.kstack")
+    load("stack.kstack", test=X_test.assign(a=np.nan))
+    assert "Column 'a' is empty in the test table" in capsys.readouterr().err

@@ -72,7 +72,9 @@ def test_of_nested_entities_the_coarsest_is_kept_whole():
         lambda day: {"day": day},
         lambda day: {"day": day.dt.strftime("%m/%d/%Y")},
         lambda day: {"when": day.dt.strftime("%Y%m%d").astype(int)},
-        lambda day: {"day_number": day.dt.dayofyear},
+        lambda day: {"day": day.astype(str).astype("category")},
+        lambda day: {"day": day.astype(str).convert_dtypes(dtype_backend="pyarrow")},
+        lambda day: {"day_number": day.dt.day_of_year},
     ],
 )
 def test_later_dates_in_test_give_forward_folds_in_any_row_order(spell, capsys):
@@ -134,6 +136,26 @@ def test_time_and_groups_together_keep_both_promises():
     for train, valid in quiet_stack(table, target="y", time="day", groups="patient").folds:
         assert table["day"][train].max() < table["day"][valid].min()
         assert set(table["patient"][train]).isdisjoint(table["patient"][valid])
+
+
+def test_the_holdout_under_time_and_groups_keeps_both_promises():
+    table = visits().assign(day=np.arange(320) // 8 + np.resize(range(8), 320))
+    stack = quiet_stack(table, target="y", time="day", groups="patient").add_level([Ridge()])
+    [(train, valid)] = stack.run("blending").final.folds
+    assert table["day"][train].max() < table["day"][valid].min()
+    assert set(table["patient"][train]).isdisjoint(table["patient"][valid])
+
+
+def test_time_is_refused_with_groups_that_span_the_period():
+    table = visits().assign(day=np.random.RandomState(0).randint(0, 100, 320))
+    with pytest.raises(KstackError, match=r"groups overlap in time.*but not both"):
+        quiet_stack(table, target="y", time="day", groups="patient")
+
+
+def test_a_levels_own_folds_overrule_groups_that_nobody_asked_for():
+    table, folds = visits(), KFold(3, shuffle=True, random_state=0)
+    stack = quiet_stack(table[:240], table[240:], target="y").add_level([Ridge()], cv=folds)
+    assert as_sets(stack.run().final.folds) == as_sets(folds.split(table[:240]))
 
 
 @pytest.mark.parametrize(
