@@ -109,6 +109,9 @@ ORDINARY = """
                 members[f"stopped {name}"] = Model(estimator, early_stopping=3, refit=True)
             stack.add_level(members).add_level([Average(), BestWeights(), Linear(), Shrunk()])
             made[metric] = stack
+        arrow = table.convert_dtypes(dtype_backend="pyarrow")
+        stack = Stack(arrow[:200], arrow[200:], target=signal[:200], cv=2, cache=cache, n_jobs=1)
+        made["arrow"] = stack.add_level([Ridge()])
         return made
 """
 

@@ -19,7 +19,7 @@ from kstack.problem.files import (
     read_header,
     read_table,
 )
-from kstack.problem.ids import as_text
+from kstack.problem.ids import TEXT_KINDS, as_text
 from kstack.problem.intake import read_tables, reading_options
 from kstack.problem.positive_class import label_named
 from kstack.problem.target import holds_amounts, make_target
@@ -222,7 +222,7 @@ def _implied_metric(sample: Sample, answers: Sequence[Any], column: pd.Series) -
     """A metric whose submissions look like the sample, where the default's would not."""
     if len(answers) > 1:
         return "logloss" if column.nunique() > 2 else None
-    if column.dtype.kind == "O" and holds_amounts(column):
+    if column.dtype.kind in TEXT_KINDS and holds_amounts(column):
         return None
     target = make_target(column.dropna(), None, None)
     if target.task == "regression":

@@ -28,7 +28,7 @@ from kstack.problem.dates import (
     may_be_date,
 )
 from kstack.problem.delimited import MISSING
-from kstack.problem.ids import holds_strings, texts_of
+from kstack.problem.ids import TEXT_KINDS, holds_strings, texts_of
 from kstack.problem.types import Array, Rows
 
 #: What people and spreadsheets put in place of a number or a date, in lower case.
@@ -157,7 +157,7 @@ class ColumnTypes:
         """Types for text in ``table`` where the training table needed no conversion."""
         types: dict[Hashable, Numbers | Dates] = {}
         for name, dtype in table.dtypes.items():
-            if dtype.kind != "O" or name in self.columns or name in self.keep_raw:
+            if dtype.kind not in TEXT_KINDS or name in self.columns or name in self.keep_raw:
                 continue
             if _holds_text(table[name]) and _holds_numbers(like[name]):
                 types[name] = Numbers()
@@ -469,7 +469,7 @@ def _seldom_repeats(column: pd.Series) -> bool:
 
 def _holds_text(column: pd.Series) -> bool:
     """Whether a column holds strings, perhaps among numbers, as a spreadsheet's column may."""
-    if column.dtype.kind != "O":
+    if column.dtype.kind not in TEXT_KINDS:
         return False
     held = pd.api.types.infer_dtype(column)
     if held in ("mixed", "mixed-integer"):

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from kstack.problem.ids import texts_of
+from kstack.problem.ids import TEXT_KINDS, texts_of
 
 #: The formats that depend on the order of day, month and year, with spaces for any separator.
 ORDERS = {
@@ -170,7 +170,7 @@ def is_iso(column: pd.Series) -> bool:
 
 def holds_dates(column: pd.Series) -> bool:
     """Whether a column that has been given its type holds dates."""
-    if column.dtype.kind != "O" or isinstance(column.dtype, pd.PeriodDtype):
+    if column.dtype.kind not in TEXT_KINDS or isinstance(column.dtype, pd.PeriodDtype):
         return column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype)
     start = column.iloc[:100] if column.iloc[:100].count() else column
     held = pd.api.types.infer_dtype(start)

@@ -8,6 +8,9 @@ import pandas as pd
 from kstack.messages import KstackError, count, some
 from kstack.problem.types import Rows
 
+#: The kinds of dtype that may hold text. Arrow's strings are of kind U.
+TEXT_KINDS = "OU"
+
 
 def text_of(value: object) -> str:
     """The canonical text of an id, a label or a category.
@@ -30,7 +33,7 @@ def texts_of(values: Any) -> pd.Index:
 
 def holds_strings(column: pd.Series) -> bool:
     """Whether a column holds strings, and is not categorical."""
-    return column.dtype.kind == "O" and pd.api.types.infer_dtype(column) == "string"
+    return column.dtype.kind in TEXT_KINDS and pd.api.types.infer_dtype(column) == "string"
 
 
 def as_text(values: Any) -> pd.Index:

@@ -15,7 +15,7 @@ from kstack.problem.columns import column_for, column_named, names_in, target_na
 from kstack.problem.dates import holds_dates
 from kstack.problem.files import find_column
 from kstack.problem.id_parts import IdParts
-from kstack.problem.ids import as_text, check_ids, holds_strings
+from kstack.problem.ids import TEXT_KINDS, as_text, check_ids, holds_strings
 from kstack.problem.metrics import DEFAULT_METRIC, Metric, Scoring, find_metric
 from kstack.problem.positive_class import with_positive_class
 from kstack.problem.problem import Problem, columns_as_written, side_by_side
@@ -144,7 +144,7 @@ def _holds_labels(train: Table, name: Hashable, task: str | None, scoring: Scori
     tasks: Sequence[str] = scoring.tasks if scoring else ()
     if task is not None:
         tasks = (task,)
-    if column.dtype.kind != "O" or tasks[:1] == ("regression",):
+    if column.dtype.kind not in TEXT_KINDS or tasks[:1] == ("regression",):
         return False
     return not holds_amounts(column, classification=bool(tasks) and "regression" not in tasks)
 

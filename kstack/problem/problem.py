@@ -13,7 +13,7 @@ from kstack.problem.column_types import ColumnTypes
 from kstack.problem.columns import column_for, column_named, names_in, without
 from kstack.problem.files import match_columns
 from kstack.problem.id_parts import IdParts
-from kstack.problem.ids import check_ids, locate, text_of
+from kstack.problem.ids import TEXT_KINDS, check_ids, locate, text_of
 from kstack.problem.metrics import Scoring
 from kstack.problem.shift import Shift, time_ranks, unusable_columns
 from kstack.problem.tables import align, as_table, parsing_like, take, with_types
@@ -235,7 +235,7 @@ def columns_as_written(
     unchanged = [
         own
         for name, own in match_columns(X_test.columns, test.columns).items()
-        if test[own].dtype.kind != "O" or test[own].equals(X_test[name])
+        if test[own].dtype.kind not in TEXT_KINDS or test[own].equals(X_test[name])
     ]
     return pd.DataFrame(test.drop(columns=unchanged))
 

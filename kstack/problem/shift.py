@@ -14,7 +14,7 @@ from scipy.special import bdtr
 
 from kstack.messages import some
 from kstack.problem.dates import as_times, compact_date_columns, holds_dates
-from kstack.problem.ids import texts_of
+from kstack.problem.ids import TEXT_KINDS, texts_of
 from kstack.problem.types import Array, Rows
 
 #: Fewer test rows than this show nothing.
@@ -70,7 +70,7 @@ def unusable_columns(train: pd.DataFrame, test: pd.DataFrame) -> dict[Hashable, 
             share = train[name].count() / (len(train) + 1)
             if filled / len(test) < share / 20 and bdtr(filled, len(test), share) < 1e-6:
                 found[name] = f"is {'almost ' if filled else ''}empty in the test table"
-        elif train[name].dtype.kind == "O" and _has_other_levels(train[name], test[name]):
+        elif train[name].dtype.kind in TEXT_KINDS and _has_other_levels(train[name], test[name]):
             own, other = (some(table[name].dropna().unique()) for table in (train, test))
             found[name] = f"has other levels in the test table ({other}) than in training ({own})"
     return found

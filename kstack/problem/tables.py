@@ -12,7 +12,7 @@ from kstack.messages import KstackError, count, some, suggest
 from kstack.problem.column_types import ColumnTypes
 from kstack.problem.delimited import Parsing
 from kstack.problem.files import match_columns, read_table
-from kstack.problem.ids import holds_strings, text_of, texts_of
+from kstack.problem.ids import TEXT_KINDS, holds_strings, text_of, texts_of
 from kstack.problem.types import Rows, Table
 
 
@@ -43,13 +43,7 @@ def as_table(source: Any, where: str, parsing: Parsing | None = None) -> Table:
     if isinstance(table, pd.DataFrame) and not table.columns.is_unique:
         repeated = table.columns[table.columns.duplicated()].unique()
         raise KstackError(f"{where} has several columns called {some(repeated)}. Rename them.")
-    return _with_pandas_text(table) if isinstance(table, pd.DataFrame) else table
-
-
-def _with_pandas_text(table: pd.DataFrame) -> pd.DataFrame:
-    """Arrow's own text type, which has few of pandas' string methods, as pandas' text type."""
-    names = [name for name, dtype in table.dtypes.items() if dtype.kind == "U"]
-    return table.astype(dict.fromkeys(names, pd.StringDtype("pyarrow"))) if names else table
+    return table
 
 
 def parsing_like(like: Table, types: ColumnTypes, ids: Collection[Hashable] = ()) -> Parsing:
@@ -58,7 +52,7 @@ def parsing_like(like: Table, types: ColumnTypes, ids: Collection[Hashable] = ()
     integers: list[Hashable] = []
     if isinstance(like, pd.DataFrame):
         integers = [name for name, dtype in like.dtypes.items() if dtype.kind in "iu"]
-        for name in like.columns[[dtype.kind == "O" for dtype in like.dtypes]]:
+        for name in like.columns[[dtype.kind in TEXT_KINDS for dtype in like.dtypes]]:
             column = like[name]
             if holds_strings(
                 pd.Series(column.cat.categories) if column.dtype == "category" else column
@@ -78,7 +72,9 @@ def with_types(
     if not isinstance(train, pd.DataFrame):
         return train, options
     names = [
-        name for name, dtype in train.dtypes.items() if dtype.kind in "OM" and name not in skip
+        name
+        for name, dtype in train.dtypes.items()
+        if dtype.kind in f"{TEXT_KINDS}M" and name not in skip
     ]
     test_columns = {}
     if isinstance(test, pd.DataFrame):

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from kstack.messages import KstackError, some
+from kstack.problem.ids import TEXT_KINDS
 
 _LABEL = re.compile(r"((grand|sub)\W?)?(totals?|sum|summe|gesamt|totale|average|mean)\W*", re.I)
 
@@ -26,7 +27,7 @@ def refuse_total_row(table: pd.DataFrame, converted: pd.DataFrame, where: str) -
 
 
 def _ends_in_label(table: pd.DataFrame) -> bool:
-    texts = table.iloc[-1][table.dtypes.map(lambda dtype: dtype.kind == "O")]
+    texts = table.iloc[-1][table.dtypes.map(lambda dtype: dtype.kind in TEXT_KINDS)]
     return any(
         isinstance(cell, str) and _LABEL.fullmatch(cell) and (table[name] == cell).sum() == 1
         for name, cell in texts.items()
