@@ -189,7 +189,7 @@ def _date_type(texts: pd.Series, column: pd.Series, test: pd.Series | None) -> D
     unread = texts[dates.local_times(next(iter(orders), None)).isna()]
     if len(unread) > len(texts) / 2 and not unread.str.contains(r"[^\W\d]").all():
         return None  # Codes such as 12-34-56.
-    zone = column.dt.tz if column.dtype.kind == "M" else None
+    zone = column.dt.tz if column.dtype.kind == "M" and offsets != {np.inf} else None
     in_utc, never_utc = offsets == {0}, offsets.isdisjoint({0, np.inf})
     if test is not None and len(more := _sample(test)):
         test_dates = DateTexts(more[~is_marker(more)])

@@ -45,6 +45,8 @@ def draw_regions(
     xx0, xx1 = np.meshgrid(*(_steps(column) for _, column in pair.items()))
     grid = _typical_rows(pd.DataFrame(problem.X), xx0.size)
     grid[pair.columns[0]], grid[pair.columns[1]] = xx0.ravel(), xx1.ravel()
+    if problem.id_parts:  # Members may learn from the id, so it is held at a typical value too.
+        grid[problem.ids.name] = problem.ids[problem.n_rows // 2]
     predicted = predict(grid)
     responses = [problem.by_target(predicted[m.name].test_labels())[number] for m in members]
 

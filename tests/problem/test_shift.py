@@ -74,6 +74,7 @@ def test_of_nested_entities_the_coarsest_is_kept_whole():
         lambda day: {"when": day.dt.strftime("%Y%m%d").astype(int)},
         lambda day: {"day": day.astype(str).astype("category")},
         lambda day: {"day": day.astype(str).convert_dtypes(dtype_backend="pyarrow")},
+        lambda day: {"day": day.dt.date.astype("date32[pyarrow]")},
         lambda day: {"day_number": day.dt.day_of_year},
     ],
 )

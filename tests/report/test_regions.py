@@ -115,3 +115,13 @@ def test_what_cannot_be_drawn_is_refused_and_leaves_no_figure():
     with pytest.raises(KstackError, match="dense table"):
         two_levels(X=sparse.csr_matrix(numeric(n=N)[0]))[0].run().plot.decision_regions()
     assert pyplot.get_fignums() == []
+
+
+def test_a_member_that_learns_from_the_id_is_drawn_at_the_middle_id():
+    X, y, _ = numeric()
+    table = X[["a", "b"]].assign(id=[f"{k // 50}_{k}" for k in range(len(X))])
+    member = Model(LogisticRegression(), features=["a", "b", "id_0"], refit=True)
+    stack = quiet_stack(table, target=y, id="id").add_level([member]).run(keep_models=True)
+    points, classes = painted(stack.plot.decision_regions()[0])
+    model = LogisticRegression().fit(np.c_[X[["a", "b"]], np.arange(len(X)) // 50], y)
+    assert_array_equal(classes, model.predict(np.c_[points, np.ones(len(points))]))
