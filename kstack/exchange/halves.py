@@ -16,6 +16,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 
+from kstack.problem.dates import as_times, holds_dates
 from kstack.problem.kinds import gaps_in
 from kstack.problem.likeness import thin
 from kstack.problem.problem import Problem
@@ -104,7 +105,7 @@ class Halves:
 
 
 def _numbers(train: Table, test: Table) -> Iterator[Array]:
-    """Columns over the rows of both tables: ranks of numbers, and indicators of common levels."""
+    """Columns over both tables: ranks of numbers and dates, and indicators of common levels."""
     if sparse.issparse(train):
         fullest = np.argsort(-train.getnnz(axis=0), kind="stable")[:_MOST_COLUMNS]
         train, test = train[:, fullest].toarray(), test[:, fullest].toarray()
@@ -113,6 +114,9 @@ def _numbers(train: Table, test: Table) -> Iterator[Array]:
         if train[name].dtype.kind in "biuf" and test[name].dtype.kind in "biuf":
             halves = (table[name].to_numpy(float, na_value=np.nan) for table in (train, test))
             yield rankdata(np.nan_to_num(np.concatenate(list(halves)), nan=-np.inf))
+        elif holds_dates(train[name]):
+            times = pd.concat([as_times(train[name]), as_times(test[name])])
+            yield times.rank(na_option="top").to_numpy(float)
         else:
             texts = pd.concat([train[name].astype(str), test[name].astype(str)])
             counts = texts.value_counts().head(_MOST_LEVELS)

@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, softmax
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import KFold, cross_val_predict
 
 from kstack import KstackError
 from tests.helpers import quiet_stack
@@ -90,3 +92,20 @@ def test_a_test_table_of_other_classes_is_no_sign_of_swapped_columns():
     p = softmax(-10 * (X - np.arange(3)) ** 2, axis=1)
     stack = quiet_stack(X[:600], X[600:], target=y[:600])
     assert list(stack.add_predictions(p[:600], test=p[600:], name="m")) == ["m"]
+
+
+@pytest.mark.parametrize("as_text", [True, False])
+def test_classes_that_trend_with_a_date_are_no_sign_of_swapped_columns(as_text):
+    rng = np.random.RandomState(0)
+    days = np.arange(900)
+    scores = np.outer(days - 550, [-1, 0, 1]) / 400
+    y = (scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
+    dates = pd.date_range("2020-01-01", periods=900)
+    table = pd.DataFrame({"day": dates.astype(str) if as_text else dates, "x": rng.randn(900)})
+    X = days[:, None] / 100
+    oof = cross_val_predict(
+        LogisticRegression(), X[:600], y[:600], cv=KFold(5, shuffle=True, random_state=0), method="predict_proba"
+    )
+    test = LogisticRegression().fit(X[:600], y[:600]).predict_proba(X[600:])
+    stack = quiet_stack(table[:600], table[600:], target=y[:600])
+    assert list(stack.add_predictions(oof, test=test, name="m")) == ["m"]
