@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
+from itertools import pairwise
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ _IMPORTERS = ("import_module", "__import__")
 #: Functions of the standard library that can reach code which no name in the caller points to.
 _UNBOUNDED = ("eval", "exec", "globals", "locate", "resolve_name", "spec_from_file_location")
 _UNBOUNDED_ATTRIBUTES = frozenset({"__globals__", "f_globals", "__subclasses__"})
+_WRITE_MODES = ("w", "wb", "wt", "a", "ab", "at", "x", "xb", "xt")
 
 
 @dataclass
@@ -79,6 +81,39 @@ def reach(function: FunctionType) -> Reach:
         if not scanner.variables:
             break
     return scanner.found
+
+
+def opens_to_read(function: FunctionType) -> bool:
+    """Whether a function uses `open` in any way but with a constant mode that only writes."""
+    for code in _nested(function.__code__):
+        listing = list(dis.get_instructions(code))
+        for position, step in enumerate(listing):
+            names_open = step.opcode in dis.hasname and step.argval == "open"
+            if names_open and not _has_write_mode(step, listing[position + 1 :]):
+                return True
+    return False
+
+
+def _has_write_mode(load: dis.Instruction, later: Sequence[dis.Instruction]) -> bool:
+    """Whether the function that ``load`` loads is called with a mode such as "w" or "ab"."""
+    writes = False
+    for step, following in pairwise(later):
+        if "JUMP" in step.opname:
+            return False
+        if step.opname.startswith("CALL"):
+            if _start_of(step) == _start_of(load):
+                return writes
+            writes = False  # That was an argument of another call.
+        elif step.opname == "LOAD_CONST" and step.argval in _WRITE_MODES:
+            writes = following.opname.startswith(("LOAD_", "KW_NAMES", "PRECALL", "CALL"))
+    return False
+
+
+def _start_of(step: dis.Instruction) -> tuple[int | None, int | None] | None:
+    """The line and column at which a step's expression begins."""
+    if step.positions is None:
+        return None
+    return step.positions.lineno, step.positions.col_offset
 
 
 class _Scanner:

@@ -53,8 +53,14 @@ _TABLE_CLASSES = (
 )
 #: These look up any name in a formula among their caller's globals, as `pandas.eval` does.
 _FORMULA_LIBRARIES = ("numexpr", "patsy", "formulaic", "duckdb")
-#: The names of functions that read a file or a variable.
-_READERS = re.compile(r"environ|getenv|read(lines?|_\w+)?|(safe_)?load|loadtxt|genfromtxt|fromfile")
+#: The names of functions that read a file, a folder or a variable, apart from `open`.
+_READERS = re.compile(
+    r"environb?|getenvb?|expandvars|load_dotenv"
+    r"|listdir|scandir|iterdir|walk|[ir]?glob|exists|is_?file|is_?dir|getsize|st_size"
+    r"|read(lines?|_\w+)?|scan_\w+|(safe_)?load(txt|mat|_model|_npz|_svmlight_file|_workbook)?"
+    r"|genfromtxt|fromfile|memmap|imread|mmread|from_pretrained|connect|create_engine"
+    r"|(Excel|Parquet|Zip|Gzip)File|HDFStore"
+)
 
 
 class UnreadableError(Exception):
@@ -337,7 +343,7 @@ class _Reader:
                 self.covered.add((id(function.__globals__), name))
                 self._read_member(name, value, None if name in reach.whole else reach.attributes)
         self._note_indirect(reach, function.__globals__)
-        self.may_read |= any(map(_READERS.fullmatch, reach.attributes))
+        self.may_read |= _may_read(function, reach)
 
     def _note_indirect(self, reach: bytecode.Reach, scope: dict[str, Any]) -> None:
         """Note the modules that a function passes on, and the patches and formulas that it uses."""
@@ -406,6 +412,15 @@ class _Reader:
             del self.open[id(value)]
         else:
             self.read(value)
+
+
+def _may_read(function: FunctionType, reach: bytecode.Reach) -> bool:
+    """Whether a function names a reader, perhaps under an alias."""
+    functions = FunctionType | BuiltinFunctionType
+    called = {value.__name__ for value in reach.values.values() if isinstance(value, functions)}
+    if any(map(_READERS.fullmatch, reach.attributes | called)):
+        return True
+    return "open" in reach.attributes and bytecode.opens_to_read(function)
 
 
 def _is_metadata(name: str, value: Any) -> bool:

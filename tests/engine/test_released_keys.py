@@ -89,3 +89,51 @@ def test_an_upgrade_keeps_fits_and_studies_unless_they_read_files_unnoted(releas
     assert done.stdout == "['from_a_file']\nTrue\n", done.stderr
     assert Path("fits").read_text() == fits
     assert set(Path(".kstack/studies").glob("counted-*")) == studies != set()
+
+
+READERS = """
+    import gzip, os, sqlite3
+    from glob import glob as find
+    from pathlib import Path
+    import numpy as np
+    from sklearn.base import BaseEstimator
+    from kstack import Stack
+
+    class Member(BaseEstimator):
+        def __init__(self, compute): self.compute = compute
+        def fit(self, X, y): return self
+        def predict(self, X): return np.full(len(X), float(self.compute()))
+
+    readers = {
+        "open": lambda: next(open("data/value")),
+        "open with a mode": lambda: next(open(os.path.join("data", "a"), "r")),
+        "open a path": lambda: next(open(os.path.join("data", "a"))),
+        "Path.open": lambda: next(Path("data/value").open()),
+        "listdir": lambda: len(os.listdir("data")),
+        "scandir": lambda: len(list(os.scandir("data"))),
+        "iterdir": lambda: len(list(Path("data").iterdir())),
+        "glob": lambda: len(find("data/*")),
+        "exists": lambda: os.path.exists("data/2"),
+        "connect": lambda: sqlite3.connect("db").execute("PRAGMA user_version").fetchone()[0],
+    }
+    writers = {
+        "log": lambda: open(os.path.join(".", "log"), "a").write("."),
+        "keywords": lambda: Path("log").open(mode="w", encoding="utf-8").write("."),
+        "gzip": lambda: gzip.open("log.gz", "wb").write(b"."),
+    }
+
+    X = np.arange(20.0)[:, None]
+    stack = Stack(X, target=np.sqrt(X[:, 0]), cv=2, n_jobs=1, verbose=False)
+    stack.add_level({name: Member(read) for name, read in (readers | writers).items()}).run()
+    print([name for name in readers if stack[name].source == "cached"])
+    print([name for name in writers if stack[name].source == "fitted"])
+"""
+
+
+def test_an_upgrade_refits_code_that_reads_and_not_code_that_only_writes(release):
+    Path("data").mkdir()
+    for name in ("value", "a"):
+        Path("data", name).write_text("1")
+    release.run(READERS)
+    done = run_script(READERS, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    assert done.stdout == "[]\n[]\n", done.stderr
