@@ -8,9 +8,8 @@ import numpy as np
 from kstack.engine.cache import Cache, DamagedError
 from kstack.engine.keys import digest, reasons, table_digest
 from kstack.engine.member import MemberPlan
-from kstack.engine.reads import ReadChecker, Reads, TracedFit, describe, path_of
+from kstack.engine.reads import ReadChecker, Reads, TracedFit, describe
 from kstack.engine.session import Session
-from kstack.engine.tracing import absolute
 from kstack.engine.unit import Failure, Outcome, Unit
 from kstack.messages import count, notice
 from kstack.problem.job import Fit
@@ -37,8 +36,8 @@ class Ledger:
         self._checker = ReadChecker()
         #: For each member, a file or a variable that has changed since a stored fit read it.
         self._changed: dict[MemberPlan, str] = {}
-        #: For each member, what its fits in this run have read and written so far.
-        self._traced: dict[MemberPlan, tuple[Reads, frozenset[str]]] = {}
+        #: For each member, what its fits in this run have read so far.
+        self._traced: dict[MemberPlan, Reads] = {}
 
     def lacking(self, plan: MemberPlan, units: Sequence[Unit]) -> list[Unit]:
         """Load what is stored, and return the units that must be fitted."""
@@ -181,17 +180,11 @@ class Ledger:
         return None if None in stored else stored[0]
 
     def _with_earlier_reads(self, plan: MemberPlan, fit: Fit) -> Fit:
-        """A member may hold on to what an earlier fit read, or read back what that one wrote."""
+        """A member may hold on to what an earlier fit read."""
         if not isinstance(fit, TracedFit):
             return fit
-        earlier, written = self._traced.get(plan, ({}, frozenset()))
-        reads = dict(earlier)
-        for name, found in fit.reads.items():
-            path = path_of(name) if written else None
-            if path is None or absolute(path) not in written:
-                reads[name] = found
-        self._traced[plan] = reads, written | fit.written
-        return replace(fit, reads=reads)
+        self._traced[plan] = {**self._traced.get(plan, {}), **fit.reads}
+        return replace(fit, reads=self._traced[plan])
 
     def _report_irreproducible(self, plans: Sequence[MemberPlan]) -> None:
         for plan in plans:

@@ -2,17 +2,19 @@
 
 Each read has a name, such as "file:config.json" or "variable:POWER", and a digest of what was
 found. A name may come from someone else's cache, so checking one only ever hashes a regular file,
-lists a folder or looks up a variable.
+lists folders, stats a path or looks up a variable.
 """
 
 import hashlib
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from functools import lru_cache
 from pathlib import Path
+from stat import S_ISDIR
 from typing import TypeAlias
 
 from kstack.problem.job import Fit
@@ -22,7 +24,18 @@ Reads: TypeAlias = Mapping[str, str]
 #: Each worker has its own value of these, so they are never noted.
 THREAD_VARIABLES = tuple(f"{name}_NUM_THREADS" for name in ("OMP", "OPENBLAS", "MKL", "NUMEXPR"))
 WORKER_VARIABLES = frozenset({*THREAD_VARIABLES, "CUDA_VISIBLE_DEVICES"})
-_ABSENT = "absent"
+ABSENT = "absent"
+#: The kinds of read that name a path, and how a message calls each. A "relative" read is of a
+#: file that need not be there, and a "wal" read is of an SQLite database's write-ahead log.
+_PATH_KINDS = {
+    "file": "file",
+    "relative": "file",
+    "wal": "file",
+    "exists": "existence of",
+    "isdir": "existence of the folder",
+    "folder": "folder",
+    "glob": "list of files",
+}
 #: Reading the files in these can block, and they differ each time.
 _KERNEL_FOLDERS = ("/proc", "/sys")
 #: A file's timestamps are trusted once it is this old. Two quick edits may share them.
@@ -34,8 +47,6 @@ class TracedFit(Fit):
     """A fit of the user's own code, with what that code read."""
 
     reads: Reads = field(default_factory=dict)
-    #: The absolute paths that it wrote to. These are not stored.
-    written: frozenset[str] = frozenset()
 
 
 class ReadChecker:
@@ -63,14 +74,14 @@ def describe(name: str) -> str:
     kind, _, subject = name.partition(":")
     if kind == "environment":
         return "the environment"
-    noun = {"variable": "environment variable", "folder": "folder"}.get(kind, "file")
+    noun = "environment variable" if kind == "variable" else _PATH_KINDS.get(kind, "file")
     return f"the {noun} {subject!r}"
 
 
 def path_of(name: str) -> Path | None:
-    """The file or folder that a read names, if it is of one."""
+    """The file, folder or pattern that a read names, if it is of one."""
     kind, _, subject = name.partition(":")
-    if kind not in ("file", "folder", "relative"):
+    if kind not in _PATH_KINDS:
         return None
     return Path(re.sub(r"\$\{(\w+)\}", lambda match: os.getenv(match[1], match[0]), subject))
 
@@ -79,35 +90,50 @@ def is_kernel_file(path: Path) -> bool:
     return any(map(path.resolve().is_relative_to, _KERNEL_FOLDERS))
 
 
+def path_digest(kind: str, path: Path) -> str:
+    """What a read of this kind finds now."""
+    if kind in ("folder", "glob"):
+        return listing_digest(listing(kind, path))
+    if kind == "exists":
+        return _type_of(path)
+    if kind == "isdir":
+        return "folder" if _type_of(path) == "folder" else ABSENT
+    if kind == "wal":
+        # Merely connecting makes an empty log.
+        digest = file_digest(Path(f"{path.resolve()}-wal"))
+        return ABSENT if digest.startswith("0:") else digest
+    return file_digest(path)
+
+
 def file_digest(path: Path) -> str:
     """The size and hash of a regular file."""
     try:
         if not path.is_file():
-            return _ABSENT
+            return ABSENT
         stat = path.stat()
         settled = time.time() - stat.st_ctime > _SETTLED_SECONDS
         version = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
         content = _hash_version(path.absolute(), version) if settled else _hash_file(path)
     except OSError:
-        return _ABSENT
+        return ABSENT
     return f"{stat.st_size}:{content}"
 
 
-def folder_digest(path: Path) -> str:
-    """A hash of the names in a folder, less hidden ones such as the cache's."""
-    try:
-        names = [child.name for child in path.iterdir()]
-    except OSError:
-        return _ABSENT
-    shown = sorted(name for name in names if not name.startswith((".", "__pycache__")))
-    return hashlib.sha256(ascii(shown).encode()).hexdigest()
+def listing(kind: str, path: Path) -> set[Path]:
+    """The contents of a "folder", or the matches of a "glob"."""
+    return _children(path, "*") if kind == "folder" else _matches(path)
+
+
+def listing_digest(paths: Iterable[Path]) -> str:
+    """A hash of some paths, in any order."""
+    return hashlib.sha256(ascii(sorted(map(str, paths))).encode()).hexdigest()
 
 
 @lru_cache(maxsize=256)
 def variable_digest(name: str, value: str | None) -> str:
     """A password hash, since the value may be a secret and the cache may be shared."""
     if value is None:
-        return _ABSENT
+        return ABSENT
     salt = b"kstack " + os.fsencode(name)
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(value), salt, 200_000).hex()
 
@@ -134,11 +160,64 @@ def _path_holds(kind: str, path: Path, digest: str) -> bool:
     # Windows would log in to any server that a path names.
     if path.drive.startswith("\\\\") or is_kernel_file(path):
         return False
-    if kind == "folder":
-        return folder_digest(path) == digest
+    if kind not in ("file", "relative"):
+        return path_digest(kind, path) == digest
     if not path.is_file():
-        return kind == "relative" or digest == _ABSENT
+        return kind == "relative" or digest == ABSENT
     return digest.startswith(f"{path.stat().st_size}:") and file_digest(path) == digest
+
+
+def _type_of(path: Path) -> str:
+    try:
+        mode = path.stat().st_mode
+    except OSError:
+        return ABSENT
+    return "folder" if S_ISDIR(mode) else "file"
+
+
+def _matches(pattern: Path) -> set[Path]:
+    """What `glob.glob` or `Path.glob` finds.
+
+    Neither would do for a pattern from someone else's cache: they enter the kernel's folders,
+    and go round a loop of links.
+    """
+    found = {Path(pattern.anchor)}
+    for part in pattern.relative_to(pattern.anchor).parts:
+        if part == "**":
+            found = {path for folder in found for path in _tree(folder)}
+            continue
+        # A folder that is searched may have brackets in its own name.
+        named = {folder / part for folder in found if _type_of(folder / part) != ABSENT}
+        if re.search(r"[*?[]", part):
+            named |= {child for folder in found for child in _children(folder, part)}
+        found = named
+    return found
+
+
+def _tree(root: Path) -> set[Path]:
+    """A folder and all that is below it. Links are followed, but no folder is listed twice."""
+    found, listed, pending = {root}, set(), [root]
+    while pending:
+        path = pending.pop()
+        if _type_of(path) == "folder" and path.resolve() not in listed:
+            listed.add(path.resolve())
+            children = _children(path, "*")
+            found |= children
+            pending += sorted(children)
+    return found
+
+
+def _children(folder: Path, pattern: str) -> set[Path]:
+    """The entries whose names match. A bare * leaves out hidden ones, such as the cache."""
+    try:
+        if _type_of(folder) != "folder" or is_kernel_file(folder):
+            return set()
+        children = list(folder.iterdir())
+    except OSError:
+        return set()
+    if pattern == "*":
+        return {child for child in children if not child.name.startswith((".", "__pycache__"))}
+    return {child for child in children if fnmatch(child.name, pattern)}
 
 
 def _hash_file(path: Path) -> str:

@@ -1,6 +1,7 @@
 """Noting which files and environment variables the user's code reads while it runs.
 
 Files are seen through Python's audit events, and variables through the methods of `os.environ`.
+Asking whether a file exists raises no event, so `os.stat` and its relatives are wrapped.
 The table readers that open files in compiled code raise no event, but all expand "~" in Python.
 """
 
@@ -9,10 +10,9 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache, wraps
-from glob import glob
+from functools import cache, partial, wraps
 from itertools import takewhile
 from math import inf
 from pathlib import Path
@@ -33,7 +33,13 @@ _NATIVE_READERS = re.compile(r"read_|scan_|\w+\.load_model|ParquetFile|dataset$"
 _SYSTEM_FOLDERS = ("/usr/share", "/usr/lib", f"{sys.prefix}/share", f"{sys.base_prefix}/share")
 #: For each audit event that changes a path, which argument the path is.
 _WRITE_EVENTS = {"os.rename": 1, "os.remove": 0, "os.mkdir": 0, "os.rmdir": 0}
-_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect", *_WRITE_EVENTS})
+_LIST_EVENTS = ("os.listdir", "os.scandir")
+_GLOB_EVENTS = ("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
+_EVENTS = frozenset({"open", "sqlite3.connect", *_LIST_EVENTS, *_GLOB_EVENTS, *_WRITE_EVENTS})
+#: The user's code asks about a path through these modules, or by `os.stat` itself.
+_PATH_MODULES = ("genericpath", "posixpath", "ntpath", "pathlib", "pathlib._local", "pathlib._abc")
+#: The functions of the standard library that list folders for a pattern.
+_GLOBBERS = re.compile(r"_iglob|_Globber|Path\w*\.r?glob")
 #: A file's timestamp can lag behind the clock by this many seconds.
 _CLOCK_TICK = 0.02
 #: A variable's value that is shorter than this is no secret, and may be part of a path by chance.
@@ -58,8 +64,11 @@ class Trace:
 
     def __init__(self, memoized: Sequence[Any] = (), run_began: float | None = None) -> None:
         self.reads: dict[str, str] = {}
-        #: Absolute paths.
-        self.written: set[str] = set()
+        #: The absolute paths that the code has written to, and those that it found missing.
+        self._written: set[str] = set()
+        self._missing: set[str] = set()
+        #: What each listing found, by the name of its read.
+        self._listings: dict[str, set[Path]] = {}
         self._memoized, self._run_began = memoized, run_began
         self._variables: dict[str, str | None] = {}
         self._assigned: set[str] = set()
@@ -83,6 +92,11 @@ class Trace:
 
     def __exit__(self, *_: object) -> None:
         _stop(self)
+        if self._written and self._run_began is not None:
+            # So that the next fit does not take these files for its own output.
+            time.sleep(_CLOCK_TICK)
+        for name, found in self._listings.items():
+            self.reads[name] = self._listing_digest(name, found)
         self.reads = {
             self._without_secrets(name): digest
             for name, digest in self.reads.items()
@@ -102,22 +116,27 @@ class Trace:
 
     def note_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Take an audit event. It comes before the file is opened."""
-        given = arguments[_WRITE_EVENTS.get(event, 0)]
-        if isinstance(given, int):  # A file descriptor.
+        if event in _GLOB_EVENTS:
+            self._note_listing("glob", _pattern_of(event, arguments))
             return
+        given = arguments[_WRITE_EVENTS.get(event, 0)]
+        if isinstance(given, int) or (event in _WRITE_EVENTS and arguments[-1] != -1):
+            return  # A file descriptor, or a name relative to one.
         text = os.fsdecode("." if given is None else given)
+        if event in _LIST_EVENTS:
+            self._note_listing("folder", text)
+            return
         if event == "sqlite3.connect":
             text = text.removeprefix("file:").partition("?")[0]
         if (path := self._path(text)) is None:
             return
-        if event in ("os.listdir", "os.scandir"):
-            self._note_folder(path)
-            return
         flags = {"open": arguments[-1], "sqlite3.connect": os.O_RDWR}.get(event, os.O_WRONLY)
         if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
             self._note_file(path)
+        if event == "sqlite3.connect" and f"file:{path}" in self.reads:
+            self.reads.setdefault(f"wal:{path}", reads.path_digest("wal", path))
         if flags & (os.O_WRONLY | os.O_RDWR):
-            self.written.add(absolute(path))
+            self._written.add(_absolute(path))
 
     def note_native_read(self, given: Any) -> None:
         """Take a file, or the folder or the pattern of a partitioned table."""
@@ -125,13 +144,34 @@ class Trace:
             return
         parts = [path, *path.rglob("*")]
         if "*" in str(path):
-            matches = [Path(match) for match in glob(str(path), recursive=True)]  # noqa: PTH207
-            parts = [*matches, *(match.parent for match in matches)]
+            self._note_listing("glob", str(path))
+            parts = sorted(reads.listing("glob", path))
         for part in parts:
             if part.is_dir():
-                self._note_folder(part)
+                self._note_listing("folder", str(part))
             else:
                 self._note_file(part)
+
+    def note_existence(self, given: Any, *_: Any) -> None:
+        """Take a path of which the code asks only whether it is there."""
+        path = self._path(os.fsdecode(given))
+        if path is None or f"exists:{path}" in self.reads or self._may_have_written(path):
+            return
+        found = self.reads[f"exists:{path}"] = reads.path_digest("exists", path)
+        if found == reads.ABSENT:
+            self._missing.add(_absolute(path))
+            self._note_in_a_copy(path, found)
+
+    def note_folder_check(self, given: Any) -> None:
+        """Take a path of which the code asks only whether it is a folder."""
+        path = self._path(os.fsdecode(given))
+        if path is not None and not self._may_have_written(path):
+            self.reads.setdefault(f"isdir:{path}", reads.path_digest("isdir", path))
+
+    def note_status(self, given: Any) -> None:
+        """Take a path whose size or age the code asks for. A file's content stands for both."""
+        if (path := self._path(os.fsdecode(given))) is not None:
+            self._note_file(path)
 
     def note_variable(self, environ: Any, key: Any) -> None:
         name = os.fsdecode(key)
@@ -150,32 +190,53 @@ class Trace:
         path = Path(text) if Path.cwd() == self._folder else Path(text).absolute()
         return None if _belongs_to_a_library(path) else path
 
-    def _note_folder(self, path: Path) -> None:
-        if f"folder:{path}" not in self.reads:
-            self.reads[f"folder:{path}"] = reads.folder_digest(path)
+    def _note_listing(self, kind: str, text: str) -> None:
+        path = self._path(text)
+        if path is not None and f"{kind}:{path}" not in self._listings:
+            self._listings[f"{kind}:{path}"] = reads.listing(kind, path)
 
     def _note_file(self, path: Path) -> None:
-        if f"file:{path}" in self.reads or absolute(path) in self.written:
-            return
-        # Compiled code, such as a booster that saves itself, writes with no audit event.
-        if path.is_file() and self._began <= path.stat().st_mtime <= time.time():
+        if _absolute(path) in self._missing and path.is_file():
+            # The code made it because it was missing, and another time would read what is there.
+            self._missing.remove(_absolute(path))
+            self._written.add(_absolute(path))
+        elif f"file:{path}" in self.reads or self._may_have_written(path):
             return
         digest = self.reads[f"file:{path}"] = reads.file_digest(path)
+        if digest == reads.ABSENT:
+            self._missing.add(_absolute(path))
+        self._note_in_a_copy(path, digest)
+
+    def _note_in_a_copy(self, path: Path, digest: str) -> None:
+        """In a copy of the project, the same code may find its own copy of the file."""
         if path.is_relative_to(self._folder):
-            # In a copy of the project, the same code may find its own copy of the file.
             self.reads[f"relative:{path.relative_to(self._folder)}"] = digest
+
+    def _may_have_written(self, path: Path) -> bool:
+        if _absolute(path) in self._written:
+            return True
+        # Compiled code, such as a booster that saves itself, writes with no audit event.
+        return path.is_file() and self._began <= path.stat().st_mtime <= time.time()
+
+    def _listing_digest(self, name: str, found: set[Path]) -> str:
+        """The digest of a listing, with any entries that the code itself then added or removed."""
+        kind, _, path = name.partition(":")
+        now = reads.listing(kind, Path(path))
+        only_own_changes = all(_absolute(entry) in self._written for entry in found ^ now)
+        return reads.listing_digest(now if only_own_changes else found)
 
     def _is_output(self, name: str, digest: str) -> bool:
         """Whether the traced code has itself changed what it read, as it does a log."""
-        if (path := reads.path_of(name)) is None:
+        if not self._written or (path := reads.path_of(name)) is None:
             return False
-        path = self._folder / path
-        if name.startswith("folder:"):
-            changed = self.written | {str(Path(written).parent) for written in self.written}
-            return absolute(path) in changed
-        if absolute(path) not in self.written:
+        kind, path = name.partition(":")[0], Path(_absolute(self._folder / path))
+        if any(str(part) in self._written and not part.exists() for part in (path, *path.parents)):
+            return True  # It was temporary.
+        if kind in ("folder", "glob") or str(path) not in self._written:
             return False
-        return not path.is_file() or reads.file_digest(path) != digest
+        if kind in ("exists", "isdir"):
+            return True
+        return not path.is_file() or reads.path_digest(kind, path) != digest
 
     def _without_secrets(self, name: str) -> str:
         """A read's name, with ${VARIABLE} for any part of its path that came from one."""
@@ -191,9 +252,18 @@ class Trace:
         return f"{kind}:" + re.sub(pattern, lambda match: f"${{{names[match[0]]}}}", path)
 
 
-def absolute(path: Path) -> str:
-    """A path as `Trace.written` has it."""
+def _absolute(path: Path) -> str:
     return os.path.realpath(path)
+
+
+def _pattern_of(event: str, arguments: tuple[Any, ...]) -> str:
+    """The pattern of a glob's audit event, joined to the folder that it searches."""
+    if event == "glob.glob/2":
+        pattern, _, folder, _ = arguments
+    else:
+        folder, pattern = arguments
+    depth = "**" if event == "pathlib.Path.rglob" else ""
+    return str(Path(os.fsdecode(folder or ""), depth, os.fsdecode(pattern)))
 
 
 def _start(trace: Trace) -> None:
@@ -205,7 +275,23 @@ def _start(trace: Trace) -> None:
             _wrap(environ, "__setitem__", _user_looks_up, Trace.note_assignment)
             _wrap(environ, "__iter__", _user_looks_up, Trace.note_environment)
             _wrap(os.path, "expanduser", _user_reads_natively, Trace.note_native_read)
+            _wrap_path_checks()
         _active.append(trace)
+
+
+def _wrap_path_checks() -> None:
+    notes: dict[tuple[str, ...], Callable[..., None]] = {
+        ("exists", "isfile", "is_file"): Trace.note_existence,
+        ("isdir", "is_dir"): Trace.note_folder_check,
+        ("stat", "getsize", "getmtime"): Trace.note_status,
+    }
+    for functions, note in notes.items():
+        _wrap(os, "stat", partial(_user_asks_through, functions), note)
+    # These do not call os.stat, or on Windows no longer do.
+    _wrap(os, "access", _user_asks, Trace.note_existence)
+    for name in ("exists", "lexists", "isfile"):
+        _wrap(os.path, name, _user_asks, Trace.note_existence)
+    _wrap(os.path, "isdir", _user_asks, Trace.note_folder_check)
 
 
 def _stop(trace: Trace) -> None:
@@ -220,7 +306,10 @@ def _add_audit_hook() -> None:
     """An audit hook cannot be removed, so this one does nothing outside a trace."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if _active and event in _EVENTS and _user_opens(sys._getframe().f_back):
+        if not _active or event not in _EVENTS:
+            return
+        frame = sys._getframe().f_back
+        if _user_opens(frame) and not (event in _LIST_EVENTS and _is_globbing(frame)):
             _notify(Trace.note_event, event, arguments)
 
     sys.addaudithook(audit)
@@ -240,6 +329,11 @@ def _wrap(
 
     setattr(owner, name, wrapper)
     _wrapped.callback(setattr, owner, name, function)
+    # shutil looks functions up in these.
+    for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        if function in supported:
+            supported.add(wrapper)
+            _wrapped.callback(supported.discard, wrapper)
 
 
 def _notify(note: Callable[..., None], *arguments: Any) -> None:
@@ -274,6 +368,36 @@ def _user_looks_up(frame: FrameType | None) -> bool:
     return library_of(next(callers, None)) is None
 
 
+def _path_function(frame: FrameType | None) -> str | None:
+    """The function of `os.path` or `pathlib` that the user's code has called, or else "stat".
+
+    None if the caller is a library, which asks about many paths of its own.
+    """
+    called = "stat"
+    for module, function in _callers(frame):
+        if module in _PATH_MODULES:
+            called = function.rpartition(".")[2]
+        elif module != __name__ or not function.endswith("wrapper"):
+            return called if library_of(module) is None else None
+    return None
+
+
+def _user_asks(frame: FrameType | None) -> bool:
+    return _path_function(frame) is not None
+
+
+def _user_asks_through(functions: Collection[str], frame: FrameType | None) -> bool:
+    return _path_function(frame) in functions
+
+
+def _is_globbing(frame: FrameType | None) -> bool:
+    """Whether a folder is listed for a pattern, so that only the matches count."""
+    return any(
+        module.partition(".")[0] in ("glob", "pathlib") and _GLOBBERS.match(function)
+        for module, function in _callers(frame)
+    )
+
+
 def _user_reads_natively(frame: FrameType | None) -> bool:
     """Whether a path is on its way into a reader that the user's code has called."""
     callers = takewhile(lambda caller: caller[0].startswith(_NATIVE_LIBRARIES), _callers(frame))
@@ -285,5 +409,5 @@ def _belongs_to_a_library(path: Path) -> bool:
         "__pycache__" in path.parts
         or any(map(path.is_relative_to, _SYSTEM_FOLDERS))
         or reads.is_kernel_file(path)
-        or is_installed(absolute(path))
+        or is_installed(_absolute(path))
     )

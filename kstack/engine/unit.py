@@ -108,7 +108,7 @@ def perform(
     if any(issubclass(category, ConvergenceWarning) for category in seen):
         fit.details["converged"] = False
     if unit.parcel.own_code:
-        fit = TracedFit(**vars(fit), reads=trace.reads, written=frozenset(trace.written))
+        fit = TracedFit(**vars(fit), reads=trace.reads)
     return replace(fit, seconds=time.perf_counter() - start, model=fit.model if unit.keep else None)
 
 
