@@ -167,7 +167,8 @@ class Ledger:
         """Whether all that a fit read is as it was."""
         if not isinstance(fit, TracedFit):
             return not plan.may_read  # kstack 0.1.0 did not note reads.
-        if changed := self._checker.first_change(fit.reads):
+        appeared = (name for name in plan.named_reads if name not in fit.reads)
+        if changed := self._checker.first_change(fit.reads) or next(appeared, None):
             self._changed[plan] = changed
         return changed is None
 

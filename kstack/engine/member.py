@@ -53,8 +53,14 @@ class MemberPlan:
 
     @property
     def may_read(self) -> bool:
-        """Whether the user's code in it seems to read a file or an environment variable."""
-        return self._parcel.mark is not None and self._parcel.mark.may_read
+        """Whether it names a file, or the user's code in it seems to read one or a variable."""
+        mark = self._parcel.mark
+        return bool(self._parcel.files) or (mark is not None and mark.may_read)
+
+    @property
+    def named_reads(self) -> list[str]:
+        """The reads of the files that its parameters name."""
+        return [f"file:{path}" for path in self._parcel.files]
 
     @property
     def refits(self) -> bool:

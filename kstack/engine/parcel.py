@@ -17,6 +17,7 @@ import cloudpickle
 
 from kstack.engine.fingerprint import Fingerprint, UnreadableError, fingerprint
 from kstack.engine.origins import version_of
+from kstack.engine.reads import named_files
 from kstack.messages import KstackError
 
 UNPICKLABLE = (TypeError, AttributeError, pickle.PicklingError)
@@ -33,6 +34,7 @@ class Parcel:
         self._packed: bytes | None = None
         #: The classes and functions in the recipe, in the same order in both processes.
         self._code: list[Any] = []
+        self.files = named_files(recipe)
         self.own_code = mark is None or bool(mark.code)
         #: Whether a fit may draw from global generators, as torch's layers and loaders all do.
         self.draws_globally = mark is None or self.own_code or "torch" in mark.libraries

@@ -18,7 +18,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from kstack.engine.devices import thread_pools
 from kstack.engine.parcel import Parcel
-from kstack.engine.reads import TracedFit
+from kstack.engine.reads import TracedFit, file_digest
 from kstack.engine.tracing import Trace
 from kstack.messages import KstackError
 from kstack.problem.job import Fit, Job
@@ -96,6 +96,7 @@ def perform(
             context.enter_context(nullcontext() if in_thread else limit)
             if unit.parcel.draws_globally and seed is not None:
                 context.enter_context(_global_seed(seed + unit.repeat))
+            named = {f"file:{path}": file_digest(path) for path in unit.parcel.files}
             if unit.parcel.own_code:
                 context.enter_context(trace)
             start = time.perf_counter()
@@ -107,8 +108,8 @@ def perform(
         return Failure(f"{kind}{error}".strip(), traceback.format_exc())
     if any(issubclass(category, ConvergenceWarning) for category in seen):
         fit.details["converged"] = False
-    if unit.parcel.own_code:
-        fit = TracedFit(**vars(fit), reads=trace.reads)
+    if unit.parcel.own_code or named:
+        fit = TracedFit(**vars(fit), reads=trace.reads | named)
     return replace(fit, seconds=time.perf_counter() - start, model=fit.model if unit.keep else None)
 
 
