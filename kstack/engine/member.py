@@ -3,6 +3,7 @@
 import secrets
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -15,6 +16,7 @@ from kstack.engine.unit import Unit
 from kstack.problem.folds import Folds
 from kstack.problem.job import Fit, Job
 from kstack.problem.numerics import raised_versions
+from kstack.problem.types import Rows
 
 
 class MemberPlan:
@@ -23,6 +25,7 @@ class MemberPlan:
     def __init__(self, name: str, jobs: Sequence[Job], folds: Folds, session: Session) -> None:
         self.name, self._jobs, self._folds = name, jobs, folds
         self._seed, self._keep, self._began = session.seed, session.keep_models, session.began
+        self._run_reads = session.reads
         #: Why the member cannot be cached, if it cannot.
         self.unreadable: str | None = None
         try:
@@ -81,8 +84,8 @@ class MemberPlan:
         for job, units in zip(self._jobs if self.refits else (), self._units[repeat], strict=False):
             found = [] if fits is None else [fits[unit.key].details for unit in units]
             key = digest("refit", [unit.key for unit in units], found)
-            place = (None, rows, rows[:0], self._seed, repeat, self._keep, found, self._began)
-            self._refits[repeat].append(Unit(key, self.name, job, self._parcel, *place))
+            unit = self._unit(key, job, None, rows, rows[:0], repeat, keep=self._keep)
+            self._refits[repeat].append(replace(unit, folds=found))
         return self._refits[repeat]
 
     def cut_to(self, n_seeds: int) -> None:
@@ -128,5 +131,30 @@ class MemberPlan:
             key = digest(self._aspects[target], self._seeds[repeat], self._splits[fold])
             if numerics := self._numerics[target][fold]:
                 key = digest(key, numerics)
-            place = (fold, train, valid, self._seed, repeat, keep)
-            yield Unit(key, self.name, job, self._parcel, *place, run_began=self._began)
+            yield self._unit(key, job, fold, train, valid, repeat, keep=keep)
+
+    def _unit(
+        self,
+        key: str,
+        job: Job,
+        fold: int | None,
+        train: Rows,
+        valid: Rows,
+        repeat: int,
+        *,
+        keep: bool,
+    ) -> Unit:
+        return Unit(
+            key=key,
+            member=self.name,
+            job=job,
+            parcel=self._parcel,
+            fold=fold,
+            train=train,
+            valid=valid,
+            seed=self._seed,
+            repeat=repeat,
+            keep=keep,
+            run_began=self._began,
+            run_reads=self._run_reads,
+        )

@@ -82,6 +82,13 @@ class Parcel:
                 )
         return recipe
 
+    def has_changed(self) -> bool:
+        """Whether fits in this process have changed something in it, such as a global."""
+        try:
+            return fingerprint(self._recipe) != self.mark
+        except UnreadableError:
+            return True
+
     def wrap(self, model: Any) -> bytes:
         """A fitted model for the way back. Its code stays behind: the caller has the original."""
         numbers = {id(code): number for number, code in enumerate(self._code)}

@@ -31,6 +31,8 @@ class Session:
     #: Fits that still have their models, by key. The cache holds none.
     kept: dict[str, Fit] = field(default_factory=dict)
     digests: Digests = field(default_factory=Digests)
+    #: All that the user's code has read in this process so far, in fits that failed too.
+    reads: dict[str, str] = field(default_factory=dict)
     began: float = field(default_factory=time.time)
 
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -18,7 +18,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from kstack.engine.devices import thread_pools
 from kstack.engine.parcel import Parcel
-from kstack.engine.reads import TracedFit, file_digest
+from kstack.engine.reads import Reads, TracedFit, file_digest
 from kstack.engine.tracing import Trace
 from kstack.messages import KstackError
 from kstack.problem.job import Fit, Job
@@ -48,6 +48,8 @@ class Unit:
     folds: Sequence[dict[str, Any]] = ()
     #: On the system's clock.
     run_began: float | None = None
+    #: `Session.reads`. A worker needs none, since it only runs code that is as it was keyed.
+    run_reads: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def cost(self) -> float:
@@ -61,7 +63,8 @@ class Unit:
     def __getstate__(self) -> dict[str, Any]:
         # The recipe travels in the parcel, which keeps the user's code as it is in this process.
         job = replace(self.job, recipe=None)
-        return {**vars(self), "job": job, "shares_a_process": self.shares_a_process}
+        shares = self.shares_a_process
+        return {**vars(self), "job": job, "shares_a_process": shares, "run_reads": {}}
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ def perform(
                 context.enter_context(_global_seed(seed + unit.repeat))
             named = {f"file:{path}": file_digest(path) for path in unit.parcel.files}
             if unit.parcel.own_code:
+                context.callback(lambda: unit.run_reads.update(trace.reads))
                 context.enter_context(trace)
             start = time.perf_counter()
             fit = job.fit(unit.train, unit.valid, seed or 0, unit.repeat, threads, unit.folds)
@@ -108,9 +112,16 @@ def perform(
         return Failure(f"{kind}{error}".strip(), traceback.format_exc())
     if any(issubclass(category, ConvergenceWarning) for category in seen):
         fit.details["converged"] = False
-    if unit.parcel.own_code or named:
-        fit = TracedFit(**vars(fit), reads=trace.reads | named)
-    return replace(fit, seconds=time.perf_counter() - start, model=fit.model if unit.keep else None)
+    fit = replace(fit, seconds=time.perf_counter() - start, model=fit.model if unit.keep else None)
+    if unit.parcel.own_code:
+        return TracedFit(**vars(fit), reads=_shared_reads(unit, trace.reads) | trace.reads | named)
+    return TracedFit(**vars(fit), reads=named) if named else fit
+
+
+def _shared_reads(unit: Unit, own: Reads) -> dict[str, str]:
+    """What other fits have read, if one may have left it in a global that this unit's code uses."""
+    others = {name: found for name, found in unit.run_reads.items() if name not in own}
+    return others if others and unit.parcel.has_changed() else {}
 
 
 @contextmanager
