@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from stat import S_ISDIR
 from typing import Any, TypeAlias
@@ -40,6 +41,7 @@ _PATH_KINDS = {
 }
 #: The parameters that name a file for a library to write, as CatBoost's output_borders does.
 _OUTPUT_PARAMETERS = re.compile(r"(^|_)(output|out|snapshot|log|plot)(_|$)")
+_WILDCARD = re.compile(r"[*?[]")
 #: Reading the files in these can block, and they differ each time.
 _KERNEL_FOLDERS = ("/proc", "/sys")
 #: A file's timestamps are trusted once it is this old. Two quick edits may share them.
@@ -115,7 +117,7 @@ def is_kernel_file(path: Path) -> bool:
 def path_digest(kind: str, path: Path) -> str:
     """What a read of this kind finds now."""
     if kind in ("folder", "glob"):
-        return listing_digest(listing(kind, path))
+        return listing_digest(path, listing(kind, path))
     if kind == "exists":
         return _type_of(path)
     if kind == "isdir":
@@ -142,13 +144,17 @@ def file_digest(path: Path) -> str:
 
 
 def listing(kind: str, path: Path) -> set[Path]:
-    """The contents of a "folder", or the matches of a "glob"."""
-    return _children(path, "*") if kind == "folder" else _matches(path)
+    """A "folder" with its contents, or the matches of a "glob"."""
+    if kind == "glob":
+        return _matches(path)
+    return {path, *_children(path, "*")} if _type_of(path) == "folder" else set()
 
 
-def listing_digest(paths: Iterable[Path]) -> str:
-    """A hash of some paths, in any order."""
-    return hashlib.sha256(ascii(sorted(map(str, paths))).encode()).hexdigest()
+def listing_digest(listed: Path, entries: Iterable[Path]) -> str:
+    """A hash of a listing, less the start that its paths share, which may hold a secret."""
+    start = list(takewhile(lambda part: not _WILDCARD.search(part), listed.parts))
+    names = sorted(entry.parts[len(start) :] for entry in entries)
+    return hashlib.sha256(ascii(names).encode()).hexdigest()
 
 
 @lru_cache(maxsize=256)
@@ -210,7 +216,7 @@ def _matches(pattern: Path) -> set[Path]:
             continue
         # A folder that is searched may have brackets in its own name.
         named = {folder / part for folder in found if _type_of(folder / part) != ABSENT}
-        if re.search(r"[*?[]", part):
+        if _WILDCARD.search(part):
             named |= {child for folder in found for child in _children(folder, part)}
         found = named
     return found

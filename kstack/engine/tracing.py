@@ -223,7 +223,7 @@ class Trace:
         kind, _, path = name.partition(":")
         now = reads.listing(kind, Path(path))
         only_own_changes = all(_absolute(entry) in self._written for entry in found ^ now)
-        return reads.listing_digest(now if only_own_changes else found)
+        return reads.listing_digest(Path(path), now if only_own_changes else found)
 
     def _is_output(self, name: str, digest: str) -> bool:
         """Whether the traced code has itself changed what it read, as it does a log."""
