@@ -1,36 +1,42 @@
 """A fit is outdated by a change to a file or a variable that the user's code read for it."""
 
 import functools
+import glob
 import json
 import os
 import shutil
 import sqlite3
 import tempfile
+import textwrap
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import product
 from os import environ
+from os.path import isfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from catboost import Pool
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from pyarrow.parquet import read_table
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from kstack import KstackError, Model, load
 from kstack.engine.cache import Cache
 from kstack.engine.reads import ReadChecker
 from kstack.engine.tracing import Trace
-from tests.helpers import numeric, quiet_stack, sources
+from tests.helpers import BOOSTERS, ROOT, booster, numeric, quiet_stack, run_script, sources
 
 X, y, X_test = numeric("regression")
 
@@ -92,6 +98,8 @@ READERS = {
     "partitions": lambda: len(pd.read_parquet("parts")),
     "feather": lambda: pd.read_feather("scale.feather").iloc[0, 0],
     "a listing": lambda: len(list(Path("folder").glob("*.txt"))),
+    "listdir": lambda: len(os.listdir("folder")),  # noqa: PTH208
+    "a size": lambda: Path("size.txt").stat().st_size,
     "a thread": from_a_thread,
     "sqlite": from_a_database,
     "rewritten": from_a_file_that_it_rewrites,
@@ -108,6 +116,7 @@ READERS = {
 def set_scale(monkeypatch):
     def set_scale(scale):
         Path("scale.txt").write_text(str(scale))
+        Path("size.txt").write_text("x" * scale)
         for folder in ("folder", "parts"):
             Path(folder).mkdir(exist_ok=True)
         table = pd.DataFrame({"scale": [scale]})
@@ -177,6 +186,238 @@ def test_later_folds_depend_on_what_the_first_one_read_and_held(set_scale):
     assert_allclose(stack_for(reader()).run()["m"].oof, 2 * X["a"])
 
 
+SHARED_CONFIG = """
+    import json
+    import numpy as np
+    from sklearn.base import BaseEstimator
+    from kstack import KstackError, Stack
+
+    _CONFIG = None
+
+    def config():
+        global _CONFIG
+        if _CONFIG is None:
+            _CONFIG = json.load(open("config.json"))
+        return _CONFIG
+
+    def imported_config():
+        import helper
+        return helper.config()
+
+    class Member(BaseEstimator):
+        def __init__(self, read, shift):
+            self.read, self.shift = read, shift
+        def fit(self, X, y):
+            self.value_ = self.read()["value"] + self.shift
+            return self
+        def predict(self, X):
+            return np.full(len(X), float(self.value_))
+
+    if __name__ == "__main__":
+        X = np.arange(20.0)[:, None]
+        stack = Stack(X, target=np.sqrt(X[:, 0]), cv=2, n_jobs=%d, verbose=False)
+        shifts = {"fails": %r, "a": 10, "b": 20, "c": 30}
+        stack.add_level({name: Member(%s, shift) for name, shift in shifts.items()})
+        stack.add("apart", Member(lambda: {"value": 0}, 0))
+        try:
+            stack.run()
+        except KstackError:
+            pass
+        print([(int(stack[name].oof.mean()), stack[name].source) for name in [*"abc", "apart"]])
+"""
+
+
+@pytest.mark.parametrize(
+    ("n_jobs", "first_shift", "read"),
+    [(1, 0, "config"), (1, None, "config"), (2, 0, "config"), (2, 0, "imported_config")],
+)
+def test_members_depend_on_a_config_that_another_one_loaded_for_them(n_jobs, first_shift, read):
+    script = SHARED_CONFIG % (n_jobs, first_shift, read)
+    Path("helper.py").write_text(textwrap.dedent(script))
+
+    def run(value):
+        Path("config.json").write_text(json.dumps({"value": value}))
+        done = run_script(script, env={**os.environ, "PYTHONPATH": str(ROOT)})
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    run(1)
+    assert run(2) == str([(12, "fitted"), (22, "fitted"), (32, "fitted"), (0, "cached")])
+
+
+def save_a_start(library, shift):
+    model = booster(library, "regression")
+    if library == "catboost":
+        model.set_params(verbose=0, allow_writing_files=False)
+    model.fit(X, y + shift)
+    getattr(model, "booster_", model).save_model("start.json")
+
+
+def assert_as_a_plain_fit(member, estimator, fit_params):
+    train, valid = member.folds.splits[0]
+    fitted = clone(estimator).fit(X.iloc[train], y[train], **fit_params)
+    assert_allclose(member.oof[valid], fitted.predict(X.iloc[valid]), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("library", "path_type", "n_jobs"),
+    [*product(BOOSTERS, [str], [1, 2]), ("lightgbm", Path, 1), ("catboost", Path, 1)],
+)
+def test_a_warm_start_follows_its_file(library, path_type, n_jobs):
+    estimator = booster(library, "regression", random_state=0)
+    start = {"xgb_model" if library == "xgboost" else "init_model": path_type("start.json")}
+    stack = quiet_stack(X, target=y, cv=2, cache="cache", n_jobs=n_jobs)
+    stack.add("m", Model(estimator, fit_params=start))
+    for shift in (0, 50):
+        save_a_start(library, shift)
+        assert_as_a_plain_fit(stack.run()["m"], estimator, start)
+        assert stack.run()["m"].source == "cached"
+
+
+@pytest.mark.parametrize("step", [None, lambda X: X], ids=["library code", "own code"])
+def test_a_file_in_a_parameter_counts_from_when_it_appears(step):
+    estimator = booster("lightgbm", "regression", forcedbins_filename="bins.json", max_bin=5)
+    stack = quiet_stack(X, target=y, cv=2, cache="cache")
+    stack.add("m", make_pipeline(FunctionTransformer(step), estimator)).run()
+    for bounds in ([-1.5, 1.5], [-1.0, 1.0]):
+        Path("bins.json").write_text(json.dumps([{"feature": 0, "bin_upper_bound": bounds}]))
+        assert_as_a_plain_fit(stack.run()["m"], estimator, {})
+
+
+def test_catboosts_input_borders_count_and_its_output_does_not():
+    estimator = booster("catboost", "regression", input_borders="borders.tsv", random_state=0)
+    estimator.set_params(output_borders=str(Path("used.tsv").absolute()), train_dir="logs")
+    stack = quiet_stack(X, target=y, cv=2, cache="cache").add("m", estimator)
+    for n_borders in (1, 5):
+        pool = Pool(X, y)
+        pool.quantize(border_count=n_borders)
+        pool.save_quantization_borders("borders.tsv")
+        assert_as_a_plain_fit(stack.run()["m"], estimator, {})
+        Path("used.tsv").write_text("")
+        assert stack.run()["m"].source == "cached"
+
+
+LISTINGS = {
+    "glob": lambda: glob.glob("*.txt"),  # noqa: PTH207
+    "root_dir": lambda: glob.glob("*.txt", root_dir=Path.cwd()),  # noqa: PTH207
+    "recursive": lambda: glob.glob("**/*.txt", recursive=True),  # noqa: PTH207
+    "Path.glob": lambda: list(Path().glob("*.txt")),
+    "Path.rglob": lambda: list(Path().rglob("*.txt")),
+    "iterdir": lambda: [path for path in Path().iterdir() if path.suffix == ".txt"],
+}
+
+
+@pytest.mark.parametrize("listing", LISTINGS.values(), ids=LISTINGS)
+def test_a_listing_counts_even_if_the_fit_logs_to_that_folder(listing):
+    def count_and_log():
+        found = listing()
+        with Path("fit.log").open("a") as log:
+            log.write(".")
+        return len(found)
+
+    stack = stack_for(count_and_log)
+    for n_files in (1, 2):
+        Path(f"{n_files}.txt").touch()
+        assert_allclose(stack.run()["m"].oof, n_files * X["a"])
+        assert stack.run()["m"].source == "cached"
+
+
+@pytest.mark.parametrize("name", [name for name in LISTINGS if name != "iterdir"])
+def test_a_glob_depends_on_its_matches_alone(name):
+    listing = LISTINGS[name]
+    Path("1.txt").touch()
+    stack = stack_for(lambda: len(listing()), ScaledLate).run(keep_models=True)
+    stack.write_submission("submission.csv")
+    assert_allclose(stack.predict(X_test), X_test["a"])
+    assert stack.run(keep_models=True)["m"].source == "cached"
+    Path("2.txt").touch()
+    with pytest.raises(KstackError, match=r"the list of files '.*\*\.txt', which has changed"):
+        stack.predict(X_test)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs symbolic links")
+def test_a_recursive_glob_follows_links_and_ends_at_a_loop():
+    for folder in ("data [v1]", "elsewhere"):
+        Path(folder).mkdir()
+    Path("data [v1]/link").symlink_to("../elsewhere")
+    with Trace() as trace:
+        glob.glob("**/*.txt", root_dir="data [v1]", recursive=True)  # noqa: PTH207
+    for name in "ab":
+        Path("elsewhere", name).symlink_to(".")
+    assert not ReadChecker().first_change(trace.reads)
+    Path("elsewhere/new.txt").touch()
+    assert ReadChecker().first_change(trace.reads)
+
+
+def saves_and_loads():
+    if not Path("scale.npy").exists():
+        np.save("scale.npy", 1)
+    return np.load("scale.npy")
+
+
+def loads_or_saves():
+    with suppress(FileNotFoundError):
+        return np.load("scale.npy")
+    np.save("scale.npy", 1)
+    return 1
+
+
+@pytest.mark.parametrize(
+    ("read", "n_splits"), [(saves_and_loads, 1), (saves_and_loads, 2), (loads_or_saves, 2)]
+)
+def test_a_file_that_a_fit_made_counts_when_it_is_rebuilt(read, n_splits):
+    halves = np.arange(60), np.arange(60, 120)
+    stack = stack_for(read, cv=[halves, halves[::-1]][:n_splits]).run()
+    assert stack.run()["m"].source == "cached"
+    np.save("scale.npy", 2)
+    assert_allclose(stack.run()["m"].oof[60:], 2 * X["a"][60:])
+
+
+def test_a_database_counts_with_its_write_ahead_log():
+    with closing(sqlite3.connect("scale.db", isolation_level=None)) as writer:
+        writer.execute("PRAGMA journal_mode = WAL")
+        for scale in (1, 2):
+            writer.execute(f"PRAGMA user_version = {scale}")
+            assert_allclose(stack_for(from_a_database).run()["m"].oof, scale * X["a"])
+            assert stack_for(from_a_database).run()["m"].source == "cached"
+    stack_for(from_a_database).run()
+    assert stack_for(from_a_database).run()["m"].source == "cached"
+
+
+CHECKS = {
+    "os.path.exists": lambda: os.path.exists("flag"),  # noqa: PTH110
+    "isfile": lambda: isfile("flag"),  # noqa: PTH113
+    "os.access": lambda: os.access("flag", os.R_OK),
+    "Path.exists": lambda: Path("flag").exists(),
+    "Path.is_file": lambda: Path("flag").absolute().is_file(),
+}
+
+
+@pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
+def test_whether_a_file_exists_counts_and_its_content_does_not(check):
+    stack = stack_for(lambda: 2 if check() else 1).run()
+    Path("flag").touch()
+    assert_allclose(stack.run()["m"].oof, 2 * X["a"])
+    Path("flag").write_text("unread")
+    assert stack.run()["m"].source == "cached"
+    Path("flag").unlink()
+    assert_allclose(stack.run()["m"].oof, X["a"])
+
+
+def test_whether_a_folder_exists_counts():
+    stack = stack_for(lambda: 2 if Path("extra").is_dir() else 1).run()
+    Path("extra").mkdir()
+    assert_allclose(stack.run()["m"].oof, 2 * X["a"])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs symbolic links")
+def test_traced_code_can_still_copy_links():
+    Path("link").symlink_to("target")
+    with Trace():
+        shutil.copy2("link", "copy", follow_symlinks=False)
+    assert Path("copy").readlink() == Path("target")
+
+
 def test_a_copy_of_the_project_hits_until_its_own_file_is_edited(monkeypatch, tmp_path):
     def run():
         stack = stack_for(from_text).add("n", Scaled(READERS["an absolute path"]))
@@ -195,7 +436,8 @@ def test_a_copy_of_the_project_hits_until_its_own_file_is_edited(monkeypatch, tm
 
 def keeps_a_log():
     log = Path("log.txt")
-    log.touch()
+    if not log.exists():
+        log.touch()
     log.write_text(log.read_text() + "x")
     return 1
 
@@ -203,12 +445,13 @@ def keeps_a_log():
 def reads_back_a_checkpoint():
     with pa.OSFile("checkpoint", "wb") as file:  # Python does not see this write.
         file.write(os.urandom(8))
-    return len(Path("checkpoint").read_bytes())
+    return Path("checkpoint").exists() and len(Path("checkpoint").read_bytes())
 
 
 def uses_a_temporary_folder():
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "a.npy"), os.getpid())
+        assert list(Path(folder).glob("*.npy"))
         return np.load(next(Path(folder).iterdir())) * 0
 
 
@@ -231,7 +474,8 @@ def test_a_fits_own_output_and_libraries_files_refit_nothing(read, n_jobs):
     assert stack_for(read, n_jobs=n_jobs).run()["m"].source == "fitted"
     assert stack_for(read).run()["m"].source == "cached"
     with Cache(Path("cache")) as cache:
-        assert [cache.load(key).reads for key in cache.last_run("m")["keys"]] == [{}] * 3
+        noted = {name for key in cache.last_run("m")["keys"] for name in cache.load(key).reads}
+    assert noted <= {"isdir:checkpoint"}  # pyarrow asks that before it writes.
 
 
 def test_a_study_begins_afresh_when_its_file_changes(set_scale):

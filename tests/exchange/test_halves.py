@@ -104,7 +104,11 @@ def test_classes_that_trend_with_a_date_are_no_sign_of_swapped_columns(as_text):
     table = pd.DataFrame({"day": dates.astype(str) if as_text else dates, "x": rng.randn(900)})
     X = days[:, None] / 100
     oof = cross_val_predict(
-        LogisticRegression(), X[:600], y[:600], cv=KFold(5, shuffle=True, random_state=0), method="predict_proba"
+        LogisticRegression(),
+        X[:600],
+        y[:600],
+        cv=KFold(5, shuffle=True, random_state=0),
+        method="predict_proba",
     )
     test = LogisticRegression().fit(X[:600], y[:600]).predict_proba(X[600:])
     stack = quiet_stack(table[:600], table[600:], target=y[:600])
