@@ -54,7 +54,7 @@ def audit(
         _check_scale(member, problem)
     if not member.header:
         _check_zeros(member, problem)
-        _check_test_scale(member)
+        _check_test_scale(member, problem)
     _check_test_half(member, joins, test_joined)
     if evidence < _SIGNIFICANT:
         return replace(member, notes=(*member.notes, "not clearly above chance"))
@@ -182,12 +182,14 @@ def _check_test_half(member: Imported, joins: Joins, joined: bool) -> None:
         )
 
 
-def _check_test_scale(member: Imported) -> None:
+def _check_test_scale(member: Imported, problem: Problem) -> None:
     if member.test is None or len(member.test) < 50 or member.kind == "label":
         return
     oof, test = thin(member.oof), thin(member.test)
     shift, spread = np.abs(test.mean(axis=0) - np.nanmean(oof, axis=0)), np.nanstd(oof, axis=0)
     if member.kind == "probability":
+        if problem.task == "multiclass":  # Its rows sum to one, so it has no other scale.
+            return
         mirrored = np.abs(1 - test.mean(axis=0) - np.nanmean(oof, axis=0))
         apart = (shift > spread) & (mirrored < shift / 4)
     else:

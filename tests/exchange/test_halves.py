@@ -94,11 +94,12 @@ def test_a_test_table_of_other_classes_is_no_sign_of_swapped_columns():
     assert list(stack.add_predictions(p[:600], test=p[600:], name="m")) == ["m"]
 
 
+@pytest.mark.parametrize(("turn", "period"), [(550, 400), (500, 150)])
 @pytest.mark.parametrize("as_text", [True, False])
-def test_classes_that_trend_with_a_date_are_no_sign_of_swapped_columns(as_text):
+def test_classes_that_trend_with_a_date_are_no_sign_of_swapped_columns(as_text, turn, period):
     rng = np.random.RandomState(0)
     days = np.arange(900)
-    scores = np.outer(days - 550, [-1, 0, 1]) / 400
+    scores = np.outer(days - turn, [-1, 0, 1]) / period
     y = (scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
     dates = pd.date_range("2020-01-01", periods=900)
     table = pd.DataFrame({"day": dates.astype(str) if as_text else dates, "x": rng.randn(900)})

@@ -44,7 +44,7 @@ MEMBERS = """
         sampling = dict(subsample=0.7, subsample_freq=1, **usual)
         values = {
             "changed: warm start": stopped(LGBMRegressor, old),
-            "warm start": Model(LGBMRegressor(**usual), fit_params=old),
+            "warm start": Model(LGBMRegressor(**usual), fit_params={"init_model": start.booster_}),
             "changed: bagging_seed": Model(LGBMRegressor(bagging_seed=1, **sampling), seeds=2),
             "bagging_seed": LGBMRegressor(bagging_seed=2, **sampling),
             "changed: min_delta": stopped(LGBMRegressor, early_stopping_min_delta=0.05),
