@@ -170,11 +170,11 @@ def in_python():
         lambda: (stack.save("saved"), kstack.load("saved")),
         lambda: joblib.load(*joblib.dump((hand.models, hand.top), "hand")),
     )
-    said = hand.oof["m48"] > 0.5
+    y_pred = hand.oof["m48"] > 0.5
     compare(
         "Classification report",
         stack.classification_report,
-        lambda: metrics.classification_report(hand.y, said),
+        lambda: metrics.classification_report(hand.y, y_pred),
     )
     compare("ROC curves", lambda: stack.plot.roc().figure.savefig("own.png"), hand.roc)
     compare("The HTML report", stack.report, turns=1)

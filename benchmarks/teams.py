@@ -51,7 +51,7 @@ def with_kstack(stack, folder):
 
 
 def with_pandas(stack, folder):
-    ids = {"oof": stack.problem.ids, "test": stack.problem.test_ids}
+    ids = {"oof": stack.dataset.ids, "test": stack.dataset.test_ids}
     joined = []
     for path in sorted(Path(folder).iterdir()):
         frame = pd.read_parquet(path, columns=["id", "part", "prediction"])

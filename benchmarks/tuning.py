@@ -20,7 +20,7 @@ from sklearn.preprocessing import StandardScaler
 from suite import error, split, tables
 
 from kstack import BestWeights, Model, Stack
-from kstack.models.prepare import Numeric
+from kstack.members.preprocessing import OneHotImputer
 from kstack.tuning.spaces import built_in
 
 TRIALS = 50
@@ -85,7 +85,7 @@ def options(table, seed, second=False):
         "forest": (ExtraTreesRegressor if regression else ExtraTreesClassifier)(
             40, min_samples_leaf=3
         ),
-        "linear": make_pipeline(Numeric(), StandardScaler(), last),
+        "linear": make_pipeline(OneHotImputer(), StandardScaler(), last),
     }
     if second:
         members["first"] = booster(table, seed + 100)

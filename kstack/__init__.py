@@ -6,18 +6,17 @@ from typing import TYPE_CHECKING
 from kstack.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from kstack.combiners.average import Average
-    from kstack.combiners.linear import Linear
-    from kstack.combiners.shrunk import Shrunk
-    from kstack.combiners.vote import Vote
+    from kstack.combiners.average import Average, Vote
+    from kstack.combiners.linear import Linear, Shrunk
     from kstack.combiners.weights import BestWeights
-    from kstack.estimators import StackingClassifier, StackingRegressor
-    from kstack.messages import KstackError
-    from kstack.models.model import Model
-    from kstack.problem.metrics import Metric
-    from kstack.problem.predictions import Predictions
+    from kstack.engine.results import Results
+    from kstack.exceptions import KstackError
+    from kstack.members.model import Model
     from kstack.report.majority import majority_vote_error, plot_majority_vote_error
+    from kstack.scoring.metrics import Metric
+    from kstack.scoring.predictions import Predictions
     from kstack.stack import Stack, load
+    from kstack.stacking import StackingClassifier, StackingRegressor
 
 __all__ = [
     "Average",
@@ -27,6 +26,7 @@ __all__ = [
     "Metric",
     "Model",
     "Predictions",
+    "Results",
     "Shrunk",
     "Stack",
     "StackingClassifier",
@@ -41,16 +41,17 @@ __all__ = [
 _HOMES = {
     "Average": "combiners.average",
     "BestWeights": "combiners.weights",
-    "KstackError": "messages",
+    "KstackError": "exceptions",
     "Linear": "combiners.linear",
-    "Metric": "problem.metrics",
-    "Model": "models.model",
-    "Predictions": "problem.predictions",
-    "Shrunk": "combiners.shrunk",
+    "Metric": "scoring.metrics",
+    "Model": "members.model",
+    "Predictions": "scoring.predictions",
+    "Results": "engine.results",
+    "Shrunk": "combiners.linear",
     "Stack": "stack",
-    "StackingClassifier": "estimators",
-    "StackingRegressor": "estimators",
-    "Vote": "combiners.vote",
+    "StackingClassifier": "stacking",
+    "StackingRegressor": "stacking",
+    "Vote": "combiners.average",
     "load": "stack",
     "majority_vote_error": "report.majority",
     "plot_majority_vote_error": "report.majority",

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kstack.messages import KstackError, count, notice
+from kstack.exceptions import KstackError
+from kstack.messages import count, notice
 from kstack.version import __version__
 
 if TYPE_CHECKING:
@@ -117,9 +118,10 @@ def run(
 ) -> None:
     """Fit the default recipe on a competition FOLDER and write a submission."""
     began = time.monotonic()
-    from kstack import Stack, autopilot
-    from kstack.engine.cluster import connected
-    from kstack.problem.files import check_writable
+    from kstack import Stack
+    from kstack.data.readers import check_writable
+    from kstack.engine.backends import connected_to_dask
+    from kstack.presets import unattended
 
     if report:
         from kstack.report.page import check_report_path
@@ -128,10 +130,10 @@ def run(
     for path in filter(None, (out, report, team and team / "file")):
         check_writable(path)
     options |= {"cv": int(folds) if folds and folds.isdecimal() else folds, "time": time_column}
-    with connected(dask) if dask else nullcontext():
+    with connected_to_dask(dask) if dask else nullcontext():
         stack = Stack.from_folder(folder, target=list(target) or None, **options)
-        limit = None if time_limit is None else autopilot.Limit(time_limit, began, bool(report))
-        own = autopilot.run_recipe(stack, mode, holdout, team, limit)
+        limit = None if time_limit is None else unattended.Limit(time_limit, began, bool(report))
+        own = unattended.run_recipe(stack, mode, holdout, team, limit)
     _submit(stack, out)
     if team and own:
         stack.export(team)
@@ -175,18 +177,19 @@ def blend(
     out: Path,
 ) -> None:
     """Blend prediction FILES, or folders of them, into a submission."""
-    from kstack import Stack, autopilot
-    from kstack.exchange.blending import read_labels
-    from kstack.problem.files import check_writable
+    from kstack import Stack
+    from kstack.data.readers import check_writable
+    from kstack.io.competition import read_labels
+    from kstack.presets import unattended
 
     check_writable(out)
-    stack = Stack.from_download(read_labels(files, train, target, id, sample, metric, pos_label))
+    stack = Stack.from_competition(read_labels(files, train, target, id, sample, metric, pos_label))
     imported = list(stack.add_predictions(files, missing=missing, check=check))
     if not imported:
         raise KstackError("There are no predictions to blend.")
     if len(stack.folds) == 1:
         notice("Some files are from a blending run, so the blend is fitted on their holdout alone.")
-    autopilot.run_under_top(stack, imported, check=check)
+    unattended.run_under_top(stack, imported, check=check)
     _submit(stack, out)
 
 
@@ -206,7 +209,7 @@ def _submit(stack: "Stack", out: Path) -> None:
 @click.argument("files", nargs=-1, required=True, type=_PATH)
 def inspect(files: tuple[Path, ...]) -> None:
     """Show who made prediction FILES, with what, and which of them share folds."""
-    from kstack.exchange.inspection import inspect_files
+    from kstack.io.sources import inspect_files
 
     table, found = inspect_files(files)
     click.echo(table.to_string(index=False) if len(table) else "There are no prediction files.")
@@ -221,8 +224,7 @@ def inspect(files: tuple[Path, ...]) -> None:
 @click.option("--sample", required=True, type=_PATH, help="The sample submission.")
 def check(submission: Path, sample: Path) -> None:
     """Check a SUBMISSION's header, ids and values against the sample."""
-    from kstack.exchange.check import check_submission
-    from kstack.exchange.sample import Sample
+    from kstack.io.submission import Sample, check_submission
 
     file = Sample.of(submission)
     check_submission(file, Sample.of(sample))
@@ -239,7 +241,7 @@ def cache() -> None:
 def list_(cache_folder: Path) -> None:
     """Show the size of each member's fits, and how much of it is outdated."""
     from kstack.engine.cache import Cache
-    from kstack.report.usage import describe, usage
+    from kstack.report.tables import describe, usage
 
     with Cache(cache_folder, create=False) as opened:
         entries = opened.entries()
@@ -259,7 +261,7 @@ def prune(
 ) -> None:
     """Remove the fits of some MEMBERS, the outdated ones, or all."""
     from kstack.engine.cache import Cache
-    from kstack.report.usage import describe
+    from kstack.report.tables import describe
 
     if everything == bool(members or outdated):
         raise click.UsageError("Say what to remove: member names, --outdated, or --all on its own.")

@@ -1,18 +1,30 @@
-"""The error that kstack raises, its notices, and the phrases they share."""
+"""Notices, and the phrases that notices and errors share."""
 
+import logging
 import sys
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from itertools import islice
 
 
-class KstackError(Exception):
-    """A fault that is the user's to fix. The message names the cause and the cure."""
+class _PlainHandler(logging.Handler):
+    """Prints a record as one line on the current standard error, which a notebook may replace."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        streams = [getattr(handler, "stream", None) for handler in logging.root.handlers]
+        if sys.stderr not in streams:  # Or else the user's own handler prints it there.
+            print(f"kstack: {record.getMessage()}", file=sys.stderr)
+
+
+# Not `warnings`: many notebooks begin by ignoring all of those, and notices must still be seen.
+_logger = logging.getLogger("kstack")
+_logger.addHandler(_PlainHandler())
+_logger.setLevel(logging.WARNING)
 
 
 def notice(text: str) -> None:
-    """Say something that the user must see even under ``verbose=False``."""
-    print(f"kstack: {text}", file=sys.stderr)
+    """Log something that the user must see, even under ``verbose=False``."""
+    _logger.warning(text, stacklevel=2)
 
 
 def some(items: Collection[object], most: int = 5) -> str:

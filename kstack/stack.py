@@ -1,37 +1,59 @@
-"""`Stack`: the verbs that build and run it. Those that read it are in `results`."""
+"""`Stack`, and `load`. Each verb hands over to the folder that owns its job."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from kstack.engine.apply import in_use, warn_of_limits
-from kstack.engine.deadline import deadline_after
-from kstack.engine.devices import count_cores
-from kstack.engine.layout import Layout, Level, as_member, as_members
-from kstack.engine.progress import Progress
-from kstack.engine.run import Plan
-from kstack.engine.session import Resources, cache_folders
-from kstack.exchange.folder import Download, GuessedMetric, read_folder
-from kstack.exchange.importing import Request, import_members
-from kstack.exchange.native import folds_from
-from kstack.exchange.saved import read
-from kstack.exchange.sources import absolute_paths
-from kstack.exchange.submission import make_form
+import numpy as np
+import pandas as pd
+
+from kstack._typing import Array, FilePath, Table, TaskType
+from kstack.combiners.base import Combiner
+from kstack.data.dataset import Dataset, join_targets
+from kstack.data.folds import Folds, names_a_file
+from kstack.data.validation import check_seed, make_dataset, reading_options
+from kstack.engine.cache import cache_folders
+from kstack.engine.levels import AnyMember, Definition, Level, Levels, Mode, as_member, as_members
+from kstack.engine.pool import count_cores
+from kstack.engine.predict import (
+    fill_test_predictions,
+    predict_rows,
+    require_models,
+    warn_if_unable,
+)
+from kstack.engine.results import Results
+from kstack.engine.run import deadline_after, run_levels, validate_levels
+from kstack.engine.runner import Progress, Resources
+from kstack.engine.tasks import RunContext
+from kstack.exceptions import KstackError
+from kstack.io.audit import audit_level, flag_in_sample
+from kstack.io.competition import Competition, GuessedMetric, read_folder
+from kstack.io.export import export, login_name
+from kstack.io.importing import Request, import_members
+from kstack.io.prediction_file import folds_from
+from kstack.io.saved import SavedStack, is_saved_stack, read_stack, write_stack
+from kstack.io.sources import absolute_paths
+from kstack.io.submission import Sample, make_form, write_submission
+from kstack.members.base import FoldResult, LevelData
+from kstack.members.imported import Missing
+from kstack.members.model import Model
 from kstack.messages import count, notice, some
-from kstack.problem.imported import Missing, flag_in_sample
-from kstack.problem.intake import check_seed, make_problem, reading_options
-from kstack.problem.job import Fit
-from kstack.problem.metrics import Metric
-from kstack.problem.splitting import names_a_file
-from kstack.problem.types import FilePath, Task
-from kstack.results import Results, as_names
+from kstack.report.html import in_notebook
+from kstack.report.leaderboard import leaderboard
+from kstack.report.tables import classification_report, correlations
+from kstack.scoring.metrics import Metric
+from kstack.scoring.predictions import Predictions
+from kstack.tuning.history import TuningHistory
 
 if TYPE_CHECKING:
+    from kstack.report.plots import Plots
     from kstack.tuning.storage import Study
 
 
-class Stack(Results):
+class Stack:
     """Levels of models, each fitted on the out-of-fold predictions of the one below.
 
     Parameters
@@ -93,7 +115,7 @@ class Stack(Results):
         target: Any,
         id: Any = None,
         metric: str | Metric | None = None,
-        task: Task | None = None,
+        task: TaskType | None = None,
         pos_label: Any = None,
         cv: Any = None,
         seed: int = 42,
@@ -109,7 +131,7 @@ class Stack(Results):
         verbose: bool = True,
     ) -> None:
         seed = check_seed(seed)
-        problem = make_problem(
+        dataset = make_dataset(
             train,
             test,
             reading_options(decimal, date_order, keep_raw),
@@ -123,14 +145,27 @@ class Stack(Results):
             time=time,
             sample_weight=sample_weight,
         )
-        self._plan = Plan(problem, Layout(), folds_from(cv, problem, seed), seed)
-        self._resources = Resources(cache_folders(cache), count_cores(n_jobs), Progress(verbose))
-        self._author = author
-        self._kept: dict[str, Fit] = {}
-        self._sample = None
-        self._files = absolute_paths([train, test, cv if names_a_file(cv) else None])
-        self._results = {}
+        definition = Definition(dataset, folds_from(cv, dataset, seed), seed)
+        files = absolute_paths([train, test, cv if names_a_file(cv) else None])
+        resources = Resources(cache_folders(cache), count_cores(n_jobs), Progress(verbose))
+        self._set_up(Results(definition), resources, None, author, files)
         self._introduce(metric)
+
+    def _set_up(
+        self,
+        results: Results,
+        resources: Resources,
+        sample: Sample | None,
+        author: str | None,
+        files: Sequence[str],
+    ) -> None:
+        self._results, self._resources, self._sample = results, resources, sample
+        self._author = author
+        #: The files that it was read from, which nothing that it writes may replace.
+        self._files = list(files)
+        self._history = TuningHistory()
+        #: The fold results that still have their models, by cache key.
+        self._kept: dict[str, FoldResult] = {}
 
     @classmethod
     def from_folder(cls, path: FilePath, **options: Any) -> Self:
@@ -140,16 +175,18 @@ class Stack(Results):
         no ``metric``, a sample that holds labels means accuracy, and one that holds K labels in
         a cell means MAP@K. ``options`` are those of `Stack`, and override what is found.
         """
-        return cls.from_download(read_folder(path, options))
+        return cls.from_competition(read_folder(path, options))
 
     @classmethod
-    def from_download(cls, download: Download) -> Self:
-        """A stack that knows its sample submission, for kstack's own fronts."""
-        stack = cls(download.train, download.test, **download.options)
-        make_form(stack.problem, download.sample)
-        stack._sample = download.sample
-        stack._files += absolute_paths(download.files)
+    def from_competition(cls, competition: Competition) -> Self:
+        """A stack that knows its sample submission, for the command."""
+        stack = cls(competition.train, competition.test, **competition.options)
+        make_form(stack.dataset, competition.sample)
+        stack._sample = competition.sample
+        stack._files += absolute_paths(competition.files)
         return stack
+
+    # Defining the stack.
 
     def add_level(
         self,
@@ -175,31 +212,30 @@ class Stack(Results):
         cv : optional
             Its own folds, in any form that `Stack` takes.
         """
-        layout, members = self._plan.whole, as_members(models)
-        number = layout.place_for(members) if level is None else level
-        names = None if inputs is None else as_names(inputs)
-        problem = self.problem
+        levels, members, dataset = self._levels, as_members(models), self.dataset
+        number = self._level_with(members) if level is None else level
         if isinstance(cv, str) and not names_a_file(cv):
-            problem = problem.with_fold_column(cv)
+            dataset = dataset.with_fold_column(cv)
         if cv is not None:
-            cv = int(cv) if isinstance(cv, Integral) else folds_from(cv, problem, self._plan.seed)
-        changed = layout.with_own(number, Level(members, names, passthrough, cv))
+            cv = int(cv) if isinstance(cv, Integral) else folds_from(cv, dataset, self._seed)
+        names = None if inputs is None else _as_names(inputs)
+        changed = levels.with_own(number, Level(members, names, passthrough, cv))
         changed.seen_by(number)
-        if problem is not self.problem:  # What was fitted has seen the fold column as a feature.
-            self._plan = replace(self._plan, problem=problem)
-            self._change(layout, 1, self.members)
-        self._change(changed, number, members)
-        verb = "Added" if number > len(layout) else "Replaced"
-        undone = number <= len(layout) and layout[number].tuned
-        tuning = " That undoes its tuning; the same tune() restores it at no cost." * bool(undone)
-        self._say(f"{verb} level {number}: {some(members, 10)}.{tuning}")
+        replaced = levels[number].members if number <= len(levels) else {}
+        verb = "Replaced" if number <= len(levels) else "Added"
+        text = f"{verb} level {number}: {some(members, 10)}."
+        if not self._history.tuned.isdisjoint(replaced):
+            text += " That undoes its tuning; the same tune() restores it at no cost."
+        if dataset is not self.dataset:  # What was fitted has seen the fold column as a feature.
+            definition = replace(self._results.definition, dataset=dataset)
+            self._results = self._results.after_change(definition, 1, self.members)
+        self._change(changed, self._history.without([*replaced, *members]), number, members)
+        self._say(text)
         return self
 
     def add(self, name: str, model: Any, *, level: int = 1) -> Self:
         """Add one member to a level, or replace the one of that name."""
-        self._change(
-            self._plan.whole.with_members(level, {name: as_member(name, model)}), level, [name]
-        )
+        self._add_members({name: as_member(name, model)}, level)
         return self
 
     def add_predictions(
@@ -240,26 +276,28 @@ class Stack(Results):
         level : int, default=1
         """
         request = Request(test, name, id, column, kind, cv, missing, check, level)
-        members = import_members(source, request, self._plan, self._results)
+        members = import_members(source, request, self._results)
         if not members:
             return self
-        scored = {name: one.on(self.folds, self.problem) for name, one in members.items()}
-        self._change(self._plan.whole.with_members(level, members), level, members)
+        scored = {name: one.on(self.folds, self.dataset) for name, one in members.items()}
+        self._add_members(members, level)
         for member in scored.values():
             self._say(f"Imported {member.name!r}: {member.summary}.")
         if level == 1:
-            self._results = flag_in_sample(self._results | scored)
+            self._results.predictions.update(flag_in_sample(self._results.predictions | scored))
         return self
 
     def remove(self, name: str) -> Self:
         """Drop one member. Its fits stay in the cache."""
-        layout = self._plan.whole
-        self._change(layout.without(name), layout.number_of(name), [name])
+        levels = self._levels
+        self._change(levels.without(name), self._history, levels.number_of(name), [name])
         return self
+
+    # Fitting.
 
     def run(
         self,
-        mode: Literal["stacking", "blending"] | None = None,
+        mode: Mode | None = None,
         *,
         holdout: float | None = None,
         time_limit: float | None = None,
@@ -284,23 +322,27 @@ class Stack(Results):
         refresh : list of str
             Members to fit again. All their cached fits and studies are outdated from now on.
         """
-        deadline = deadline_after(time_limit, "time_limit")
-        plan = replace(
-            self._plan.with_mode(mode, holdout), rows_later=keep_models or bool(self._kept)
-        )
-        refresh = as_names(refresh)
+        deadline, refresh = deadline_after(time_limit, "time_limit"), _as_names(refresh)
+        definition = self._results.definition.with_mode(mode, holdout)
         for name in refresh:
-            plan.layout.number_of(name)
-        plan = replace(plan, layout=plan.layout.as_fitted())
-        jobs = plan.rehearse()
+            definition.levels.number_of(name)
+        results = Results(definition, duplicates=dict(self._results.duplicates))
+        later = keep_models or bool(self._kept)
+        validated = validate_levels(results, predicts_later=later)
         if keep_models:
-            warn_of_limits(plan.layout)
-        options = {"refresh": refresh, "keep_models": keep_models, "kept": self._kept}
-        with self._resources.session(plan.seed, **options) as session:
-            self._plan, self._results = plan, {}
-            for progress in plan.run(jobs, session, deadline):
-                self._plan, self._results = progress
-        self._kept = in_use(self._kept, self._results)
+            warn_if_unable(results.levels)
+        context = RunContext(self._seed, keep_models)
+        with self._resources.runner(context, self._kept, refresh) as runner:
+            self._results = results
+            run_levels(
+                results,
+                validated,
+                runner,
+                audit=audit_level,
+                predicts_later=later,
+                deadline=deadline,
+            )
+        self._kept = results.in_use(self._kept)
         return self
 
     def tune(
@@ -330,35 +372,249 @@ class Stack(Results):
         goal : {"solo", "stack"}, default="solo"
             Whether a trial is scored alone, or in a blend with the rest of its level.
         """
-        from kstack.tuning.tune import Tuning, tune
+        from kstack.tuning.search import SearchOptions, tune
 
-        tuning = Tuning(name, n_trials, timeout, space, keep, goal)
-        layout, study = tune(self._plan, tuning, self._resources)
-        number = layout.number_of(name)
-        old, new = self._plan.whole[number].members, layout[number].members
+        options = SearchOptions(name, n_trials, timeout, space, keep, goal)
+        levels, history, study = tune(self._results, self._history, options, self._resources)
+        old, new = self._levels.members, levels.members
         changed = [one for one in {**old, **new} if old.get(one) is not new.get(one)]
-        self._change(layout, number if changed else len(layout), changed)
+        self._change(levels, history, levels.number_of(name) if changed else len(levels), changed)
         return study
+
+    # Reading the results.
+
+    def __repr__(self) -> str:
+        levels = (f"\n  level {n}: {some(level.members, 10)}" for n, level in self._results.levels)
+        return f"Stack: {self.dataset}; {self._results.definition.mode}{''.join(levels)}"
+
+    def _repr_html_(self) -> str:
+        return in_notebook(self._results)
+
+    def __getitem__(self, name: str) -> Predictions:
+        """A member's predictions and scores. The only version of an import needs no hash."""
+        return self._results[name]
+
+    def __iter__(self) -> Iterator[str]:
+        """The members' names, from level 1 up."""
+        return iter(self._results)
+
+    @property
+    def results(self) -> Results:
+        """The predictions and models so far, and the members that were skipped or failed."""
+        return self._results
+
+    @property
+    def dataset(self) -> Dataset:
+        """The checked tables, targets and metric, for the default recipe and the command."""
+        return self._results.dataset
+
+    @property
+    def author(self) -> str:
+        """The name on exported files."""
+        return self._author or login_name()
+
+    @property
+    def task(self) -> TaskType:
+        """Which of binary, multiclass and regression the target poses."""
+        return self.dataset.task
+
+    @property
+    def folds(self) -> Folds:
+        """The splits of level 1, as ``(train_rows, valid_rows)``. Valid as any ``cv=``."""
+        return self._results.definition.first_folds
+
+    @property
+    def members(self) -> dict[str, Model | Combiner]:
+        """What the stack fits, by name, with the settings that tuning has left."""
+        return {name: member for _, level in self._levels for name, member in level.own.items()}
+
+    @property
+    def final(self) -> Predictions:
+        """The best member of the top level, compared on the same rows."""
+        return self._results.final
+
+    def leaderboard(self) -> pd.DataFrame:
+        """Each member's level, score, spread over folds, rows, source, seconds and note."""
+        return leaderboard(self._results.select(), self._levels.numbers)
+
+    def correlations(self, level: int | None = None) -> pd.DataFrame:
+        """How alike the errors of each pair of members are, on one level or on all."""
+        return correlations(self._results, level)
+
+    def classification_report(self, model: str | None = None) -> pd.DataFrame:
+        """Out-of-fold precision, recall, F1 and support of `final`, or of ``model``.
+
+        There is a row for each class, or for each of several binary targets, and then the micro,
+        macro and weighted averages.
+        """
+        return classification_report(self._results.member(model))
+
+    @property
+    def plot(self) -> "Plots":
+        """The pictures, such as ``stack.plot.scores()``."""
+        from kstack.report.plots import Plots
+
+        return Plots(lambda: self._results)
+
+    def features(self, level: int) -> tuple[Table, Table | None]:
+        """The training and test tables that a level sees, or that a new top level would."""
+        levels = self._results.levels
+        if level == len(levels) + 1:
+            levels = levels.with_level(level, Level({}))
+        seen, passthrough = levels.seen_by(level), levels[level].passthrough
+        if level == 1 or passthrough:
+            self.dataset.require_features()
+        fill_test_predictions(self._results, seen, self._resources.cores)
+        below = list(self._results.select(seen).values()) if level > 1 else []
+        data = LevelData(self.dataset, self.folds, below, passthrough)
+        X_test = None if data.test is None else data.test.table(None).copy()
+        return data.train.table(None).copy(), X_test
+
+    # Predicting new rows.
+
+    def predict(self, X: Any, *, model: str | None = None) -> Array:
+        """Labels or values for new rows, by `final` or by ``model``.
+
+        It needs ``run(keep_models=True)``. Labels follow the member's fitted decision.
+        """
+        member = self._predict(X, self._results.member(model).name)
+        assert member.test is not None
+        if self.dataset.targets[0].classes is None:
+            return np.array(self.dataset.metric.convert(member.test))
+        each = zip(self.dataset.targets, self.dataset.by_target(member.test_labels()), strict=True)
+        return join_targets([target.labels[codes] for target, codes in each])
+
+    def predict_proba(self, X: Any, *, model: str | None = None) -> Array:
+        """Probabilities for new rows: a column for each class, or for each of several targets."""
+        member = self._results.member(model)
+        if member.kind != "probability":
+            raise KstackError(
+                f"{member.name!r} predicts {member.kind}s, not probabilities. Use predict(), or "
+                "choose another member with model=."
+            )
+        test = np.array(self._predict(X, member.name).test)
+        return np.column_stack([1 - test, test]) if test.ndim == 1 else test
+
+    # Writing files.
+
+    def write_submission(
+        self,
+        path: FilePath = "submission.csv",
+        *,
+        sample: Any = None,
+        model: str | None = None,
+        decision: Any = None,
+    ) -> pd.DataFrame:
+        """Write the test predictions of `final`, or of ``model``, and return what was written.
+
+        ``sample`` is a path or a frame whose header, ids and order to follow. A stack made by
+        `from_folder` knows its own. ``decision`` is a threshold, class multipliers or cut points
+        to use in place of the member's fitted ones.
+        """
+        name = self._results.member(model).name
+        fill_test_predictions(self._results, [name], self._resources.cores)
+        form = self._sample if sample is None else Sample.of(sample)
+        self._refuse_overwriting(path, form.path if form else None)
+        frame = write_submission(self[name], path, form, decision)
+        self._say(f"Wrote {path}: {count(len(frame), 'row')} from {name!r}.")
+        return frame
+
+    def export(self, folder: FilePath, *, models: Collection[str] | None = None) -> list[Path]:
+        """Write a prediction file for each of ``models``, and return the paths.
+
+        By default they are the stack's own level 1: what it fits, and arrays that were added.
+        """
+        if models is None:
+            level = self._results.levels[1]
+            files = {name for name, member in level.imports.items() if member.from_file}
+            models = [name for name in level.members if name not in files]
+        if not models:
+            raise KstackError("There is nothing of the stack's own to export. Name some models=.")
+        names = [self[name].name for name in _as_names(models)]
+        fill_test_predictions(self._results, names, self._resources.cores)
+        paths = export(self._results, names, self.author, folder)
+        self._say(f"Exported {count(len(paths), 'file')} to {folder}.")
+        return paths
+
+    def report(self, path: FilePath = "report.html") -> Path:
+        """Write the leaderboard and the pictures that apply as one page, and return its path."""
+        from kstack.report.page import write_report
+
+        self._refuse_overwriting(path)
+        return write_report(self._results, path)
+
+    def save(self, path: FilePath) -> None:
+        """Write the stack with its fitted models, for `kstack.load`. The file holds pickles."""
+        require_models(self._results, [self.final.name])
+        file = Path(path).expanduser()
+        if not (file.is_file() and is_saved_stack(file)):
+            self._refuse_overwriting(path)
+        verbose, files = self._resources.progress.verbose, self._input_files()
+        write_stack(SavedStack(self._results, self._sample, self._author, verbose, files), path)
+
+    @property
+    def _levels(self) -> Levels:
+        return self._results.definition.levels
+
+    @property
+    def _seed(self) -> int:
+        return self._results.definition.seed
+
+    def _level_with(self, names: Collection[str]) -> int:
+        """The level with exactly these names, as when a cell is run twice; or else a new one."""
+        trials = self._history.trials
+        same = (number for number, level in self._levels if level.own.keys() - trials == set(names))
+        return next(same, len(self._levels) + 1)
+
+    def _add_members(self, members: Mapping[str, AnyMember], level: int) -> None:
+        levels, history = self._levels, self._history
+        for name in members:
+            levels, history = history.undo(levels, name)
+        self._change(levels.with_members(level, members), history, level, members)
+
+    def _change(
+        self, levels: Levels, history: TuningHistory, level: int, names: Collection[str]
+    ) -> None:
+        """Take new levels, and forget the results that a change of ``names`` outdates."""
+        definition = replace(self._results.definition, levels=levels, tuned=history.tuned)
+        self._results, self._history = self._results.after_change(definition, level, names), history
+
+    def _predict(self, X: object, name: str) -> Predictions:
+        return predict_rows(self._results, [name], X, self._resources.cores)[name]
+
+    def _input_files(self) -> list[str]:
+        """The tables, the sample and the prediction files that the stack was read from."""
+        sources: list[Any] = [*self._files, self._sample and self._sample.path]
+        for _, level in self._levels:
+            sources += [file for member in level.imports.values() for file in member.files]
+            for member in level.own.values():
+                if isinstance(member, Model):
+                    sources += [*(member.data or ()), *(member.extra_rows or ())]
+        return absolute_paths(sources)
+
+    def _refuse_overwriting(self, path: FilePath, sample: Path | None = None) -> None:
+        for file in (*self._input_files(), *absolute_paths([sample])):
+            with suppress(OSError):  # One of the two does not exist.
+                if Path(path).expanduser().samefile(file):
+                    raise KstackError(
+                        f"{path} is the sample or a table of this stack, or one of its prediction "
+                        "files. Write to another path."
+                    )
+
+    def _say(self, text: str) -> None:
+        self._resources.progress.say(text)
 
     def _introduce(self, metric: str | Metric | None) -> None:
         """Say what is predicted, and what was decided without being asked for."""
         source = "the default" if metric is None else ""
         if isinstance(metric, GuessedMetric):
             source = "guessed from the sample"
-        folds = self._plan.cv
+        folds = self._results.definition.cv
         forward = ", forward in time" if folds.forward and len(folds) > 1 else ""
-        self._say(f"{self.problem.describe(source)}; {count(len(folds), 'fold')}{forward}.")
-        if reason := self.problem.shift.reason_for_folds:
-            (self._say if self._resources.progress.verbose else notice)(reason)
-
-    def _change(self, layout: Layout, level: int, names: Collection[str]) -> None:
-        """Take a new layout, and forget the results that the change at ``level`` outdates."""
-        ran = self._plan.layout.numbers
-        # What stands on a level that lacked a member for want of time is outdated too.
-        level = min([level, *(at for n, at in self._plan.whole.numbers.items() if n not in ran)])
-        self._plan = self._plan.with_layout(layout)
-        kept = {name for name, at in layout.numbers.items() if at <= level} - set(names)
-        self._results = {name: result for name, result in self._results.items() if name in kept}
+        self._say(f"{self.dataset.describe(source)}; {count(len(folds), 'fold')}{forward}.")
+        if reason := self.dataset.shift.reason_for_folds:
+            say = self._say if self._resources.progress.verbose else notice
+            say(reason)
 
 
 def load(path: FilePath, test: Any = None) -> Stack:
@@ -367,12 +623,17 @@ def load(path: FilePath, test: Any = None) -> Stack:
     With ``test``, those rows take the place of the saved test rows, and are predicted by the
     saved models.
     """
-    stack, saved = Stack.__new__(Stack), read(path)
-    stack._plan, stack._results = saved.plan, saved.results
+    saved, cores = read_stack(path), count_cores(-1)
     if test is not None:
-        saved = saved.with_test(test, stack.final.name, count_cores(-1))
-    stack._plan, stack._results, stack._kept = saved.plan, saved.results, {}
-    stack._resources = Resources((), count_cores(-1), Progress(saved.verbose))
-    stack._sample, stack._author = saved.sample, saved.author
-    stack._files = absolute_paths([path, test, *saved.files])
+        final = saved.results.final.name
+        saved = saved.with_test(test)
+        fill_test_predictions(saved.results, [final], cores)
+    stack, files = Stack.__new__(Stack), absolute_paths([path, test, *saved.files])
+    resources = Resources((), cores, Progress(saved.verbose))
+    stack._set_up(saved.results, resources, saved.sample, saved.author, files)
     return stack
+
+
+def _as_names(names: Collection[str]) -> tuple[str, ...]:
+    """One name or several, each once."""
+    return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))

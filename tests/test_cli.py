@@ -28,10 +28,12 @@ def kstack(*arguments):
 @pytest.mark.filterwarnings("ignore:The y_pr")
 def test_run_turns_a_folder_into_a_good_submission(name, options, good):
     folder = ROOT / "data" / name
-    code, said = kstack("run", folder, *options)
+    code, y_pred = kstack("run", folder, *options)
     assert code == 0
-    assert "cached" not in said
-    assert all(member in said for member in ("lightgbm", "xgboost", "catboost", "forest", "linear"))
+    assert "cached" not in y_pred
+    assert all(
+        member in y_pred for member in ("lightgbm", "xgboost", "catboost", "forest", "linear")
+    )
     assert kstack("check", "submission.csv", "--sample", folder / "sample_submission.csv")[0] == 0
     solution, submission = (
         pd.read_csv(f, index_col="id") for f in (folder / "solution.csv", "submission.csv")
@@ -54,9 +56,9 @@ def test_run_on_titanic_writes_labels():
 
 def test_with_no_time_at_all_the_first_member_is_submitted_and_reported():
     folder = ROOT / "data" / "penguins"
-    code, said = kstack("run", folder, "--time-limit", 0.001, "--report", "page.html")
+    code, y_pred = kstack("run", folder, "--time-limit", 0.001, "--report", "page.html")
     assert code == 0
-    assert "from 'forest'" in said
+    assert "from 'forest'" in y_pred
     assert kstack("check", "submission.csv", "--sample", folder / "sample_submission.csv")[0] == 0
     assert "Left out for lack of time: lightgbm" in Path("page.html").read_text("utf-8")
     assert "must end in .html" in kstack("run", folder, "--report", "submission.csv")[1]
@@ -65,18 +67,18 @@ def test_with_no_time_at_all_the_first_member_is_submitted_and_reported():
 def test_run_goes_on_without_a_member_that_fails(monkeypatch):
     members = {"broken": Broken(), "ridge": Ridge()}
     monkeypatch.setattr("kstack.presets.base_level", lambda *_, **__: members)
-    code, said = kstack("run", ROOT / "data/diabetes", "--jobs", 1)
+    code, y_pred = kstack("run", ROOT / "data/diabetes", "--jobs", 1)
     assert (code, Path("submission.csv").exists()) == (0, True)
-    assert "Leaving out 'broken', which failed: ValueError: no good" in said
+    assert "Leaving out 'broken', which failed: ValueError: no good" in y_pred
     del members["ridge"]
     assert kstack("run", ROOT / "data/diabetes", "--jobs", 1)[0] == 1
 
 
 def test_an_error_is_one_message_and_a_failing_exit():
-    code, said = kstack("run", ROOT / "data/adult", "--metric", "acu")
+    code, y_pred = kstack("run", ROOT / "data/adult", "--metric", "acu")
     assert code == 1
-    assert said.startswith("Error: There is no metric 'acu'. Did you mean 'auc'?")
-    assert said.count("\n") == 1
+    assert y_pred.startswith("Error: There is no metric 'acu'. Did you mean 'auc'?")
+    assert y_pred.count("\n") == 1
 
 
 def test_a_path_that_cannot_be_written_shows_before_any_fit():
@@ -108,17 +110,17 @@ def test_help_imports_no_heavy_library():
 def test_check_finds_what_a_competition_would_reject(text, message):
     Path("sample.csv").write_text("id,y\n1,0\n2,0\n")
     Path("mine.csv").write_text(text)
-    code, said = kstack("check", "mine.csv", "--sample", "sample.csv")
+    code, y_pred = kstack("check", "mine.csv", "--sample", "sample.csv")
     assert code == (message is not None)
-    assert (message or "fits sample.csv: 2 rows") in said
+    assert (message or "fits sample.csv: 2 rows") in y_pred
 
 
 def test_check_wants_labels_where_the_sample_has_them():
     Path("sample.csv").write_text("id,p,q\n1,False,cat\n")
     Path("mine.csv").write_text("id,p,q\n1,1,0.3\n")
-    said = kstack("check", "mine.csv", "--sample", "sample.csv")[1]
-    assert "'p' is not True or False" in said
-    assert "not a label like 'cat'" in said
+    y_pred = kstack("check", "mine.csv", "--sample", "sample.csv")[1]
+    assert "'p' is not True or False" in y_pred
+    assert "not a label like 'cat'" in y_pred
 
 
 def run_stack(**members):
@@ -150,7 +152,7 @@ def test_teammates_run_into_one_folder_inspect_it_and_blend_it():
     folder = ROOT / "data/diabetes"
     assert kstack("run", folder, "--team", "team", "--author", "ana", "--folds", 3)[0] == 0
     anas = min(Path("team").iterdir())
-    code, said = kstack(
+    code, y_pred = kstack(
         "run",
         folder,
         "--team",
@@ -164,16 +166,16 @@ def test_teammates_run_into_one_folder_inspect_it_and_blend_it():
         "--cache",
         "bob",
     )
-    assert (code, "ana/lightgbm" in said, "mixed folds" in said) == (0, True, False)
-    said = kstack("run", folder, "--team", "team", "--author", "cy", "--seed", 2, "--folds", 2)[1]
-    assert "mixed folds" in said
+    assert (code, "ana/lightgbm" in y_pred, "mixed folds" in y_pred) == (0, True, False)
+    y_pred = kstack("run", folder, "--team", "team", "--author", "cy", "--seed", 2, "--folds", 2)[1]
+    assert "mixed folds" in y_pred
 
-    code, said = kstack("inspect", "team")
-    folds = {line.split()[1]: line.split()[-2:] for line in said.splitlines()[1:]}
+    code, y_pred = kstack("inspect", "team")
+    folds = {line.split()[1]: line.split()[-2:] for line in y_pred.splitlines()[1:]}
     assert (code, folds) == (0, {"ana": ["A", "(3)"], "bob": ["A", "(3)"], "cy": ["B", "(2)"]})
 
     files = [file for file in Path("team").iterdir() if not file.name.startswith("cy")]
-    code, said = kstack(
+    code, y_pred = kstack(
         "blend",
         *files,
         "--train",
@@ -183,12 +185,12 @@ def test_teammates_run_into_one_folder_inspect_it_and_blend_it():
         "--out",
         "blend.csv",
     )
-    assert (code, "folds" in said.split("level")[-1]) == (0, False)
+    assert (code, "folds" in y_pred.split("level")[-1]) == (0, False)
     assert kstack("check", "blend.csv", "--sample", folder / "sample_submission.csv")[0] == 0
 
     anas.write_bytes(anas.read_bytes()[:99])
-    code, said = kstack("inspect", "team")
-    assert (code, "cut short" in said, "bob-forest" in said) == (1, True, True)
+    code, y_pred = kstack("inspect", "team")
+    assert (code, "cut short" in y_pred, "bob-forest" in y_pred) == (1, True, True)
 
 
 @needs_shared
@@ -196,7 +198,7 @@ def test_teammates_run_into_one_folder_inspect_it_and_blend_it():
 def test_blend_on_a_competitors_own_files(metric):
     folder = SHARED / "oof_mallorn"
     sample = folder / "sample_submission.csv"
-    code, said = kstack(
+    code, y_pred = kstack(
         "blend",
         folder,
         "--train",
@@ -212,7 +214,7 @@ def test_blend_on_a_competitors_own_files(metric):
     assert kstack("check", "submission.csv", "--sample", sample)[0] == 0
     scores = {
         words[0]: round(float(words[2]), 3)
-        for words in map(str.split, said.splitlines())
+        for words in map(str.split, y_pred.splitlines())
         if words[1:2] == ["1"]
     }
     if metric == "auc":

@@ -61,14 +61,16 @@ def test_in_a_notebook_an_edited_cell_refits_only_its_member_under_a_progress_ba
 
 
 LAYERS = [
-    {"messages", "version"},
-    {"problem"},
-    {"models", "combiners"},
+    {"exceptions", "messages", "version", "_compat", "_tags", "_typing"},
+    {"data", "scoring"},
+    {"combiners"},
+    {"members"},
     {"engine"},
-    {"exchange", "report", "tuning"},
-    {"results"},
-    {"stack"},
-    {"cli", "autopilot", "presets", "estimators", "__init__", "__main__"},
+    {"report"},
+    {"io"},
+    {"tuning"},
+    {"stack", "stacking"},
+    {"cli", "presets", "__init__", "__main__"},
 ]
 HOMES = {
     "diskcache": "engine",
@@ -93,13 +95,13 @@ def test_imports_point_down():
     assert wrong == []
 
 
-FOR_FRONTS = {"from_download", "problem"}
+INTERNAL = {"from_competition", "dataset"}
 
 
 def test_the_reference_has_every_public_name_with_its_arguments():
     page = (ROOT / "docs" / "reference.md").read_text("utf-8")
     verbs = {name for name in dir(kstack.Stack) if not name.startswith("_")}
-    for owner, names in ((kstack, kstack.__all__), (kstack.Stack, verbs - FOR_FRONTS)):
+    for owner, names in ((kstack, kstack.__all__), (kstack.Stack, verbs - INTERNAL)):
         for name in names:
             call = re.search(rf"[`.\n]{name}(?:\(([^`]*?)\)(?:`|\n)|`)", page)
             assert call, name

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from sklearn.linear_model import Ridge
 
 from kstack import KstackError
-from kstack.engine.store import BorrowedStore, Store
+from kstack.engine.cache import BorrowedStore, Store
 from tests.helpers import numeric, quiet_stack, run_script, sources
 
 X, y, X_test = numeric("regression")
@@ -130,7 +130,7 @@ def test_four_processes_start_on_one_fresh_cache_at_once():
         from pathlib import Path
 
         def work(number, barrier):
-            from kstack.engine.store import Store
+            from kstack.engine.cache import Store
 
             for folder in range(10):
                 barrier.wait(60)

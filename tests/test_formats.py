@@ -17,8 +17,8 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from kstack import BestWeights, load
 from kstack.engine.cache import Cache
-from kstack.exchange.format import read_metadata
-from kstack.problem.job import Fit
+from kstack.io.prediction_file import read_metadata
+from kstack.members.base import FoldResult
 from kstack.tuning.storage import read_study
 from tests.helpers import quiet_stack
 
@@ -33,9 +33,9 @@ TEST = pd.DataFrame({"id": [f"{k:03}" for k in range(25, 35)], "x": 0})
 OOF = (rng.dirichlet([1, 1, 1], 30) + np.eye(3)[np.arange(30) % 3]) / 2
 TEST_HALF, FOLD = rng.dirichlet([1, 1, 1], 10), rng.permutation(30) % 3
 FITS = {
-    "a" * 64: Fit(OOF[:10], TEST_HALF, "probability", 0.5, {"weights": [0.25, 0.75]}, 1.5),
+    "a" * 64: FoldResult(OOF[:10], TEST_HALF, "probability", 0.5, {"weights": [0.25, 0.75]}, 1.5),
     # Large enough to be kept in a file of its own.
-    "b" * 64: Fit(
+    "b" * 64: FoldResult(
         rng.randn(10).astype("f4"), np.ones(8200, "f4"), "margin", 0.0, {"rounds": 7}, 2.0
     ),
 }

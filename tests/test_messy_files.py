@@ -31,9 +31,9 @@ def clean_tables():
             "y": np.where(signal + rng.randn(160) / 2 > 0, "yes", "no"),
         }
     )
-    said = pd.DataFrame({"id": both["id"], "p": (1 / (1 + np.exp(-2 * signal))).round(4)})
+    y_pred = pd.DataFrame({"id": both["id"], "p": (1 / (1 + np.exp(-2 * signal))).round(4)})
     sample = both[["id"]].assign(y=0.5)[:99:-1]
-    tables = both[:100], both[100:].drop(columns="y"), sample, said[99::-1], said[:99:-1]
+    tables = both[:100], both[100:].drop(columns="y"), sample, y_pred[99::-1], y_pred[:99:-1]
     return {role: table.reset_index(drop=True) for role, table in zip(ROLES, tables, strict=True)}
 
 
@@ -101,7 +101,7 @@ def result(roles=(), write=None):
     tables = [table.rename(columns=str.lower) for table in stack.features(1)]
     return (
         tables,
-        [*stack.problem.targets[0].y, *stack["x"].oof],
+        [*stack.dataset.targets[0].y, *stack["x"].oof],
         Path("out.csv").read_text().lower(),
     )
 
@@ -244,10 +244,10 @@ def test_a_prediction_files_ids_may_be_floats():
 
 
 def test_ids_under_another_name_come_before_a_saved_index():
-    train, said = (
+    train, y_pred = (
         CLEAN[role].assign(id=CLEAN[role]["id"].rank().astype(int) - 1)
         for role in ("train", "oof_x")
     )
-    said.rename(columns={"id": "passenger"}).to_csv("oof.csv")
+    y_pred.rename(columns={"id": "passenger"}).to_csv("oof.csv")
     stack = Stack(train, target="y", id="id", verbose=False).add_predictions("oof.csv", name="x")
-    assert stack["x"].oof == pytest.approx(said["p"][::-1].to_numpy())
+    assert stack["x"].oof == pytest.approx(y_pred["p"][::-1].to_numpy())

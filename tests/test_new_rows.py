@@ -59,10 +59,10 @@ def test_new_rows_get_what_they_would_have_got_as_test_rows(task, options, mode)
     )
     shuffled = X_test[X_test.columns[::-1]].assign(extra=1)
     for name in later:
-        said = (later.predict if task == "regression" else later.predict_proba)(
+        y_pred = (later.predict if task == "regression" else later.predict_proba)(
             shuffled, model=name
         )
-        assert_allclose(said[:, 1] if task == "binary" else said, known[name].test, rtol=1e-6)
+        assert_allclose(y_pred[:, 1] if task == "binary" else y_pred, known[name].test, rtol=1e-6)
     assert_allclose(later.predict(X_test[3:4]), later.predict(X_test)[3:4], rtol=1e-6)
 
 
@@ -190,7 +190,7 @@ def test_a_saved_stack_submits_hidden_rows_in_another_process_with_no_fit():
         stack.add_level([Average([1, 1, 0])]).run(keep_models=True).save("stack.kstack")
         stack.write_submission("whole.csv")
         stack.write_submission("whole_2.csv", model="mine_2")
-        assert type(stack["mine"].models[0].models[0].learner.last) is Mine
+        assert type(stack.results.models["mine"][0].models[0].wrapper.last) is Mine
     """)
     assert done.returncode == 0, done.stderr
     Path("mine.py").unlink()
@@ -220,7 +220,7 @@ def test_what_is_no_whole_saved_stack_is_explained(capsys):
     for content, message in [
         (b"id,y\n1,2\n", "not a saved stack"),
         (line + b"\n" + body[:-500], "cut short"),
-        (with_header(format=2), "Upgrade kstack"),
+        (with_header(format=3), "Upgrade kstack"),
         (with_header(versions={"Python": "2.7"}), "same Python"),
     ]:
         Path("bad").write_bytes(content)
@@ -230,7 +230,7 @@ def test_what_is_no_whole_saved_stack_is_explained(capsys):
     assert kstack.load("old").final.score == stack.final.score
     assert "saved with sklearn 0.1" in capsys.readouterr().err
     with pytest.raises(KstackError, match="lacks the id column"):
-        kstack.load("good", test=stack.problem.X_test)
+        kstack.load("good", test=stack.dataset.X_test)
 
 
 SCALE = 1.0

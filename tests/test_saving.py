@@ -100,7 +100,7 @@ def test_the_releases_studies_and_stacks_under_such_metrics_carry_on(release, ca
     release.run(STUDIES)
     for file, sign in (("0.kstack", -1), ("1.kstack", 1)):
         final = load(file).final
-        y = final.problem.targets[0].y
+        y = final.dataset.targets[0].y
         assert final.score == pytest.approx(sign * sk.brier_score_loss(y, final.oof))
         load(file).save("again.kstack")
         assert b"CodeType" not in Path("again.kstack").read_bytes()

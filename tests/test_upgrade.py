@@ -9,9 +9,9 @@ from catboost import CatBoostRegressor
 from sklearn.linear_model import Ridge
 
 from kstack import Average, BestWeights, Model
-from kstack.engine import fingerprint, keys
+from kstack.engine import fingerprint, tasks
 from kstack.engine.cache import Cache
-from kstack.problem import numerics
+from kstack.members import base
 from tests.helpers import booster, numeric, quiet_stack, sources
 
 #: The first fold's key of each member of `first_keys`, as 0.1.0 made it. Most other
@@ -43,7 +43,7 @@ def first_keys():
 def test_keys_are_those_of_the_release(monkeypatch):
     # Less what differs between the libraries' releases.
     monkeypatch.setattr(fingerprint, "version_of", lambda library: None)
-    monkeypatch.setattr(keys, "_CONFIG", ("transform_output",))
+    monkeypatch.setattr(tasks, "_CONFIG", ("transform_output",))
     assert first_keys() == KEYS
 
 
@@ -53,7 +53,7 @@ def test_a_raised_version_refits_only_its_kind(library, monkeypatch, capsys):
     members = {name: booster(name, "regression") for name in ("lightgbm", "catboost")}
     stack = quiet_stack(X, target=y, cv=2, cache="cache", verbose=True)
     stack.add_level({**members, "ridge": Ridge()}).run()
-    monkeypatch.setitem(numerics.VERSIONS, library, numerics.VERSIONS[library] + 1)
+    monkeypatch.setitem(base.VERSIONS, library, base.VERSIONS[library] + 1)
     refitted = [name for name, source in sources(stack.run()).items() if source == "fitted"]
     assert refitted == [library]
     assert f"{library!r} again: the way that kstack fits it changed" in capsys.readouterr().out

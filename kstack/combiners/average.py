@@ -1,18 +1,19 @@
-"""Means with weights that the user gives."""
+"""Means and votes, with weights that the user gives."""
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from kstack.combiners.base import Combiner, Setting, Weights, shares_of
-from kstack.combiners.panel import Panel
-from kstack.messages import KstackError, some, suggest
-from kstack.problem.kinds import AVERAGES_AS, GET_PROBABILITIES
-from kstack.problem.metrics import Scoring
-from kstack.problem.target import Target
-from kstack.problem.types import Array, Kind
+from kstack._typing import Array, Kind
+from kstack.combiners.base import Combiner, CombinerContext, MemberArrays, Weights, shares_of
+from kstack.data.target import Target
+from kstack.exceptions import KstackError
+from kstack.messages import some, suggest
+from kstack.scoring.kinds import AVERAGES_AS, GET_PROBABILITIES
+from kstack.scoring.metrics import Scoring
+from kstack.scoring.thresholds import decide, default_decision
 
 _HOWS = ("mean", "geometric", "median", "rank")
 #: A member's distribution is kept as at most this many points, with straight lines between.
@@ -51,13 +52,15 @@ class Average(Combiner):
             return copy.copy(self).fit(members).predict(members)
         return super().predict(members)
 
-    def read_target(self, panel: Panel, y: Any, metric: Scoring | None = None) -> Target:
+    def read_target(self, panel: MemberArrays, y: Any, metric: Scoring | None = None) -> Target:
         if y is not None:
             return super().read_target(panel, y)
         classes = len(panel.shape) == 2 and np.allclose(panel.arrays[0].sum(axis=1), 1, atol=1e-3)
         return Target("y", "multiclass" if classes else "regression", np.empty(0), None)
 
-    def prepare(self, setting: Setting, names: Sequence[str], metric: Scoring | None) -> None:
+    def prepare(
+        self, setting: CombinerContext, names: Sequence[str], metric: Scoring | None
+    ) -> None:
         self.setting, self.weights_ = setting, shares_of(self.weights, names)
         if metric is not None:
             self.weights = None  # They are now in order, and a cache key holds no names.
@@ -79,14 +82,14 @@ class Average(Combiner):
         kind = "rank" if self.how == "rank" else AVERAGES_AS[self.setting.kinds[0]]
         return kind, float(self.weights_ @ self.setting.thresholds) if kind == "margin" else 0.5
 
-    def learn(self, panel: Panel, y: Array, weights: Array | None) -> None:
+    def learn(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
         if self.how == "rank":
             self.distributions_ = [
                 [_distribution(column) for column in _columns(panel.member(number))]
                 for number in range(len(panel))
             ]
 
-    def combine(self, panel: Panel) -> Array:
+    def combine(self, panel: MemberArrays) -> Array:
         if self.how == "rank":
             return self._mean_rank(panel)
         # On the log scale, the plain mean is the geometric one.
@@ -101,7 +104,7 @@ class Average(Combiner):
         in_shares = self.output()[0] == "probability"
         return as_probabilities(combined) if in_shares else combined
 
-    def _mean_rank(self, panel: Panel) -> Array:
+    def _mean_rank(self, panel: MemberArrays) -> Array:
         total = np.zeros(panel.shape)
         for number, distributions in enumerate(self.distributions_):
             each = zip(_columns(total), _columns(panel.member(number)), distributions, strict=True)
@@ -150,3 +153,88 @@ def _distribution(column: Array) -> tuple[Array, Array]:
     )
     below = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
     return values, below / (2 * len(column))
+
+
+class Vote(Combiner):
+    """The class with the most weight among the members' own picks.
+
+    A tie goes to the first of the tied classes in sorted order, as in scikit-learn, or in the
+    stack's order where that differs. So the positive class never wins one.
+
+    Parameters
+    ----------
+    weights : list or dict, optional
+        One weight for each member, in order or by name.
+
+    Examples
+    --------
+    Alone, it returns labels. Members give labels too, or, after ``fit``, probabilities.
+
+    >>> Vote().predict([["cat", "dog"], ["cat", "owl"], ["dog", "cat"]]).tolist()
+    ['cat', 'cat']
+    """
+
+    def __init__(self, weights: Weights = None) -> None:
+        self.weights = weights
+
+    def fit(self, members: Sequence[Any], y: Any = None, sample_weight: Any = None) -> Self:
+        return (
+            self
+            if _holds_labels(MemberArrays.of(members))
+            else super().fit(members, y, sample_weight)
+        )
+
+    def predict(self, members: Sequence[Any]) -> Array:
+        panel = MemberArrays.of(members)
+        if hasattr(self, "setting") or not _holds_labels(panel):
+            won = super().predict(members)
+            return np.asarray(
+                self.setting.target.labels[won.argmax(axis=1) if won.ndim == 2 else won.astype(int)]
+            )
+        classes, picks = np.unique(panel.arrays, return_inverse=True)
+        shares = shares_of(self.weights, [f"member {k}" for k in range(len(panel))])
+        return np.asarray(classes[_winners(picks.reshape(len(panel), -1), shares, len(classes))])
+
+    def prepare(
+        self, setting: CombinerContext, names: Sequence[str], metric: Scoring | None
+    ) -> None:
+        if setting.target.task == "regression":
+            raise KstackError("Vote is for classes. For values, use Average(how='median').")
+        if "rank" in setting.kinds:
+            raise KstackError(
+                f"The ranks of {names[setting.kinds.index('rank')]} name no class to vote for. "
+                "Leave it out with inputs=, or use Average(how='rank')."
+            )
+        self.setting, self.weights_ = setting, shares_of(self.weights, names)
+        if metric is not None:
+            self.weights = None  # They are now in order, and a cache key holds no names.
+
+    def output(self) -> tuple[Kind, float]:
+        return "label", 0.5
+
+    def learn(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
+        """The weights are given, so there is nothing to learn."""
+
+    def combine(self, panel: MemberArrays) -> Array:
+        target = self.setting.target
+        each = enumerate(zip(self.setting.kinds, self.setting.thresholds, strict=True))
+        picks = (
+            decide(panel.member(number), default_decision(target, threshold), target, kind)
+            for number, (kind, threshold) in each
+        )
+        won = _winners(picks, self.weights_, len(target.labels))
+        return won.astype(float) if target.task == "binary" else np.eye(len(target.labels))[won]
+
+
+def _holds_labels(panel: MemberArrays) -> bool:
+    whole = all(one.dtype.kind != "f" or not (one % 1).any() for one in panel.arrays)
+    return len(panel.shape) == 1 and whole
+
+
+def _winners(picks: Any, shares: Array, n_classes: int) -> Array:
+    tally = sum(
+        share * (own[:, None] == np.arange(n_classes))
+        for own, share in zip(picks, shares, strict=True)
+    )
+    # Rounded, so that sums of shares that ought to tie do.
+    return np.asarray(np.round(tally, 12).argmax(axis=1))

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.linalg import cholesky, solve_triangular
+from scipy.optimize import nnls
 
-from kstack.combiners import stand_ins
+from kstack._typing import Array
 from kstack.combiners.average import as_probabilities
-from kstack.combiners.base import Combiner, Setting
+from kstack.combiners.base import Combiner, CombinerContext, MemberArrays, covariance
 from kstack.combiners.linear import Linear
-from kstack.combiners.panel import Panel
-from kstack.messages import KstackError
-from kstack.problem.decisions import decide, fit_decision, has_many_classes, is_fitted_for
-from kstack.problem.intake import suit_metric
-from kstack.problem.metrics import Metric, Scoring, find_metric
-from kstack.problem.target import Target
-from kstack.problem.types import Array
+from kstack.combiners.solvers import minimise, minimise_quadratic
+from kstack.data.target import Target
+from kstack.data.validation import suit_metric
+from kstack.exceptions import KstackError
+from kstack.scoring.metrics import Metric, Scoring, find_metric
+from kstack.scoring.thresholds import decide, fit_decision, has_many_classes, is_fitted_for
 
 _SQUARED = (
     "rmse",
@@ -64,12 +66,14 @@ class BestWeights(Combiner):
     def _own_metric(self) -> Scoring | None:
         return None if self.metric is None else find_metric(self.metric)
 
-    def read_target(self, panel: Panel, y: Any, metric: Scoring | None = None) -> Target:
+    def read_target(self, panel: MemberArrays, y: Any, metric: Scoring | None = None) -> Target:
         own = self._own_metric()
         target = super().read_target(panel, y, own)
         return target if own is None else suit_metric((target,), own)[0]
 
-    def prepare(self, setting: Setting, names: Sequence[str], metric: Scoring | None) -> None:
+    def prepare(
+        self, setting: CombinerContext, names: Sequence[str], metric: Scoring | None
+    ) -> None:
         task = setting.target.task
         self.scoring = (
             self._own_metric()
@@ -89,7 +93,7 @@ class BestWeights(Combiner):
             kinds.append("decisions among many classes")
         return kinds
 
-    def learn(self, panel: Panel, y: Array, weights: Array | None) -> None:
+    def learn(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
         if weights is not None and self.metric is not None:
             self.scoring = find_metric(self.metric, weighted=True)
         self.calibrations_ = {
@@ -101,15 +105,15 @@ class BestWeights(Combiner):
         given = panel, y, weights, self.negative
         name = None if metric.labelled else metric.name
         if name in _SQUARED or (name and metric.log):
-            self.weights_ = stand_ins.least_squares(*given)
+            self.weights_ = least_squares(*given)
         elif name in _ABSOLUTE:
-            self.weights_ = stand_ins.least_absolute(*given)
+            self.weights_ = least_absolute(*given)
         elif name in _LOG_LOSS:
-            self.weights_ = stand_ins.least_log_loss(*given, 1e-9)
+            self.weights_ = least_log_loss(*given, 1e-9)
         else:
             self.weights_ = self._search(panel, y, weights)
 
-    def combine(self, panel: Panel) -> Array:
+    def combine(self, panel: MemberArrays) -> Array:
         return self._finish(self._calibrated(panel).weighted_sum(self.weights_))
 
     def _finish(self, blended: Array) -> Array:
@@ -118,26 +122,22 @@ class BestWeights(Combiner):
         # Not quite to 0 and 1, where one wrong row would cost an unbounded log loss.
         return as_probabilities(np.clip(blended, 1e-6, 1 - 1e-6))
 
-    def _calibrated(self, panel: Panel) -> Panel:
+    def _calibrated(self, panel: MemberArrays) -> MemberArrays:
         if not self.calibrations_:
             return panel
         arrays = list(panel.arrays)
         for number, model in self.calibrations_.items():
-            probabilities = model.combine(Panel([arrays[number]], panel.rows))
+            probabilities = model.combine(MemberArrays([arrays[number]], panel.rows))
             arrays[number] = np.zeros(arrays[number].shape, panel.dtype)
             arrays[number][slice(None) if panel.rows is None else panel.rows] = probabilities
-        return Panel(arrays, panel.rows)
+        return MemberArrays(arrays, panel.rows)
 
-    def _search(self, panel: Panel, y: Array, weights: Array | None) -> Array:
+    def _search(self, panel: MemberArrays, y: Array, weights: Array | None) -> Array:
         metric, target = self.scoring, self.setting.target
         given = panel, y, weights, self.negative
         regression = target.task == "regression"
-        starts = [
-            stand_ins.least_squares(*given)
-            if regression
-            else stand_ins.least_log_loss(*given, 1e-5)
-        ]
-        if len(panel.shape) == 1 and (found := stand_ins.best_correlated(*given)) is not None:
+        starts = [least_squares(*given) if regression else least_log_loss(*given, 1e-5)]
+        if len(panel.shape) == 1 and (found := best_correlated(*given)) is not None:
             starts.append(found)
         # The heaviest member alone, or for a metric that the stand-ins may not follow, each one.
         singles = np.eye(len(panel))
@@ -151,10 +151,10 @@ class BestWeights(Combiner):
             )
 
         def gain(blended: Array) -> float:
-            said, kind = self._finish(blended), self.output()[0]
+            y_pred, kind = self._finish(blended), self.output()[0]
             if metric.needs == "label":
-                said = decide(said, decision, target, kind)
-            return metric.gain(target, y, said, weights)
+                y_pred = decide(y_pred, decision, target, kind)
+            return metric.gain(target, y, y_pred, weights)
 
         if metric.needs == "label":
             first = self._finish(panel.weighted_sum(starts[0]))
@@ -164,16 +164,18 @@ class BestWeights(Combiner):
 
 
 def calibration(
-    panel: Panel, number: int, y: Array, weights: Array | None, setting: Setting
+    panel: MemberArrays, number: int, y: Array, weights: Array | None, setting: CombinerContext
 ) -> Linear:
     """A logistic regression that turns one member's margins or ranks into probabilities."""
     model = Linear(penalty=1.0)
     model.setting = replace(setting, kinds=[setting.kinds[number]], thresholds=[0.5])
-    model.learn(Panel([panel.arrays[number]], panel.rows), y, weights)
+    model.learn(MemberArrays([panel.arrays[number]], panel.rows), y, weights)
     return model
 
 
-def _climb(panel: Panel, weights: Array, gain: Callable[[Array], float], negative: bool) -> Array:
+def _climb(
+    panel: MemberArrays, weights: Array, gain: Callable[[Array], float], negative: bool
+) -> Array:
     """Move weight to or from one member at a time, in ever smaller steps, while that helps."""
     blended = panel.weighted_sum(weights)
     best = gain(blended)
@@ -192,3 +194,97 @@ def _climb(panel: Panel, weights: Array, gain: Callable[[Array], float], negativ
             if best == before:
                 break
     return weights if negative else np.maximum(weights, 0)
+
+
+_FLOOR = 1e-15
+
+
+def _shares(n_rows: int, weights: Array | None) -> Array:
+    return np.full(n_rows, 1 / n_rows) if weights is None else weights / weights.sum()
+
+
+def _aim(panel: MemberArrays, y: Array) -> Array:
+    """The target in the members' own precision, so that subtracting it converts nothing."""
+    return y.astype(np.result_type(np.float32, *{array.dtype for array in panel.arrays}))
+
+
+def least_squares(panel: MemberArrays, y: Array, weights: Array | None, negative: bool) -> Array:
+    """The weights with the least squared error. Only the residuals' Gram matrix is needed."""
+    gram = np.zeros((len(panel), len(panel)))
+    # Negative weights can lean on tiny differences between members, which float32 would blur.
+    for part, block in panel.blocks(np.float64 if negative else panel.dtype, less=_aim(panel, y)):
+        if weights is not None:
+            block *= np.sqrt(weights[part])
+        gram += block @ block.T
+    return minimise_quadratic(gram, np.zeros(len(panel)), negative)
+
+
+def least_log_loss(
+    panel: MemberArrays, y: Array, weights: Array | None, negative: bool, tolerance: float
+) -> Array:
+    """The weights with the least log loss. Only the true class's probabilities are needed."""
+    right = np.empty((len(panel), len(y)), panel.dtype)
+    if len(panel.shape) == 2:
+        rows = np.arange(len(y)) if panel.rows is None else panel.rows
+        cells = rows * panel.shape[1] + y
+        for number, array in enumerate(panel.arrays):
+            right[number] = np.ravel(array).take(cells)
+    else:
+        wrong = (1 - y).astype(panel.dtype)
+        for number in range(len(panel)):
+            np.abs(panel.member(number) - wrong, out=right[number], casting="same_kind")
+
+    def loss(blended: Array) -> Array:
+        return np.asarray(-np.log(np.clip(blended, _FLOOR, 1)))
+
+    def slopes(blended: Array) -> tuple[Array, Array]:
+        # A row that is past either end, as negative weights allow, pulls no further.
+        inverse = np.where(
+            (blended > _FLOOR) & (blended <= 1 + 1e-6), 1 / np.maximum(blended, _FLOOR), 0
+        )
+        return -inverse, inverse**2
+
+    solve = partial(minimise, right, loss, slopes, _shares(len(y), weights), tolerance=tolerance)
+    found = solve(np.full(len(panel), 1 / len(panel)), False)
+    return solve(found, True) if negative else found
+
+
+def least_absolute(panel: MemberArrays, y: Array, weights: Array | None, negative: bool) -> Array:
+    """The weights with the least absolute error, by rounding its corner less and less."""
+    errors = np.empty((len(panel), len(y)), panel.dtype)
+    aim = _aim(panel, y)
+    for number in range(len(panel)):
+        np.subtract(panel.member(number), aim, out=errors[number], casting="same_kind")
+    found = np.full(len(panel), 1 / len(panel))
+    typical = float(np.median(np.abs(errors[:, :: max(1, len(y) // 2000)]))) or 1.0
+    # With many rows, the mean error is smooth long before each row's is.
+    for width in typical * 0.2 ** np.arange(1, 3 if len(y) > 50_000 else 4 if len(y) > 2000 else 7):
+
+        def loss(error: Array, width: float = width) -> Array:
+            return np.asarray(np.sqrt(error * error + width * width))
+
+        def slopes(error: Array, width: float = width) -> tuple[Array, Array]:
+            length = loss(error, width)
+            return error / length, width * width / (length * length * length)
+
+        found = minimise(errors, loss, slopes, _shares(len(y), weights), found, negative, 1e-7)
+    return found
+
+
+def best_correlated(
+    panel: MemberArrays, y: Array, weights: Array | None, negative: bool
+) -> Array | None:
+    """The weights whose blend correlates best with a 1-D target, if they sum to more than zero.
+
+    Unlike the losses above, this ignores each member's offset and scale, as AUC and fitted
+    decisions do.
+    """
+    blocks = ((part, np.vstack([block, y[part]])) for part, block in panel.blocks())
+    products = covariance(blocks, weights)[1]
+    among, with_y = products[:-1, :-1], products[:-1, -1]
+    root = cholesky(
+        among + np.diag(1e-10 * among.diagonal() + 1e-12 * (among.diagonal().max() or 1))
+    )
+    aim = solve_triangular(root, with_y, trans="T")
+    found = solve_triangular(root, aim) if negative else nnls(root, aim, maxiter=50 * len(aim))[0]
+    return found / found.sum() if found.sum() > 1e-9 else None

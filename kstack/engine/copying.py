@@ -13,8 +13,8 @@ from scipy import sparse
 from sklearn.frozen import FrozenEstimator
 
 from kstack.engine.fingerprint import UnreadableError, fingerprint
-from kstack.models.anatomy import fresh, parameters
-from kstack.models.model import Model
+from kstack.members.introspection import clone, parameters
+from kstack.members.model import Model
 
 T = TypeVar("T")
 
@@ -33,12 +33,12 @@ def copy_member(member: T) -> T:
         vars(twin)[name] = _copy_value(getattr(member, name))
     # What cannot be copied is refused when the member is planned, or fails in its fit.
     with suppress(*_UNCOPYABLE):
-        vars(twin)["estimator"] = _sharing_tables(member.estimator, fresh(member.estimator))
+        vars(twin)["estimator"] = _sharing_tables(member.estimator, clone(member.estimator))
     return twin
 
 
 def _copy_value(value: Any) -> Any:
-    """A deep copy, which unlike `fresh` leaves a fitted estimator fitted."""
+    """A deep copy, which unlike `clone` leaves a fitted estimator fitted."""
     if type(value) in (list, tuple):
         return type(value)(map(_copy_value, value))
     if type(value) is dict:
@@ -58,7 +58,7 @@ def _copy_value(value: Any) -> Any:
 
 
 def _sharing_tables(original: Any, twin: Any) -> Any:
-    """The result of `fresh`, with shared copies of its tables and its frozen estimators."""
+    """The result of `clone`, with shared copies of its tables and its frozen estimators."""
     if type(original) is not type(twin):
         return twin
     if _is_table(original) or isinstance(original, FrozenEstimator):

@@ -7,11 +7,15 @@ import logging
 import os
 import pickle
 import re
+import site
 import sys
+import sysconfig
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from hashlib import sha256
+from pathlib import Path
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -27,8 +31,8 @@ import pandas as pd
 from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 from scipy import sparse
 
+from kstack._tags import BY_LOCATION
 from kstack.engine import bytecode
-from kstack.engine.origins import is_users_code, library_of, version_of
 
 #: Estimator parameters that change no prediction.
 _INERT = frozenset(
@@ -291,6 +295,9 @@ class _Reader:
                     _CATBOOST_INERT if library_of(type(value).__module__) == "catboost" else _INERT
                 )
                 state = {name: item for name, item in state.items() if name not in inert}
+            if tag := BY_LOCATION.get((type(value).__module__, type(value).__qualname__)):
+                first_names = {now: first for first, now in tag.renamed.items()}
+                state = {first_names.get(name, name): item for name, item in state.items()}
             state = sorted(state.items(), key=lambda item: str(item[0]))
         self.read((type(value), build, arguments, state, list(items or ()), list(pairs or ())))
 
@@ -309,7 +316,7 @@ class _Reader:
         else:
             module, name = value.__module__, value.__qualname__
         if self._note_library(module):
-            self.write(module, name)
+            self.write(*_stable_name(module, name))
             if isinstance(value, FunctionType) and not _is_importable(value):
                 self._read_closure(value)  # A library made it for the user, as a decorator does.
             elif isinstance(value, type):
@@ -414,6 +421,13 @@ class _Reader:
             self.read(value)
 
 
+def _stable_name(module: str, name: str) -> list[str]:
+    """A library's class or function by its own name, and one of kstack's by its tag."""
+    if (tag := BY_LOCATION.get((module, name))) is None:
+        return [module, name]
+    return f"kstack.{tag.first_location}".split(":") if tag.first_location else [tag.name]
+
+
 def _may_read(function: FunctionType, reach: bytecode.Reach) -> bool:
     """Whether a function names a reader, perhaps under an alias."""
     functions = FunctionType | BuiltinFunctionType
@@ -453,3 +467,86 @@ def _content(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:  # The variable has not been assigned yet.
         return None
+
+
+#: Their version number is enough. Any other package may have been reinstalled under the same one.
+_RELEASED = ("numpy", "pandas", "scipy", "sklearn", "xgboost", "lightgbm", "catboost", "pyarrow")
+_PATHS = sysconfig.get_paths()
+_PACKAGES = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    _PATHS["purelib"],
+    _PATHS["platlib"],
+)
+#: The attribute that holds the code, for each kind of wrapper around a method.
+_WRAPPERS = {
+    "property": "fget",
+    "staticmethod": "__func__",
+    "classmethod": "__func__",
+    "partial": "func",
+    "partialmethod": "func",
+    "cached_property": "func",
+    "_lru_cache_wrapper": "__wrapped__",
+    "Accessor": "_accessor",  # pandas 3
+    "CachedAccessor": "_accessor",  # pandas 2
+}
+
+
+def library_of(module_name: str | None) -> str | None:
+    """The library that a module belongs to; None for a script, a notebook or the user's module."""
+    top = (module_name or "builtins").partition(".")[0]
+    if top.startswith("_cython_"):  # The type of a compiled function, which has no file.
+        return "builtins"
+    if top == "kstack" or top in sys.builtin_module_names:
+        return top
+    module = sys.modules.get(module_name or "") or sys.modules.get(top)
+    location = getattr(module, "__file__", None) or next(
+        iter(getattr(module, "__path__", ())), None
+    )
+    if top == "__main__" or location is None:
+        return None
+    return top if top in _RELEASED or is_installed(location) else None
+
+
+def is_users_code(value: Any) -> bool:
+    """Whether an attribute of a library's class or module is code that the user has put there."""
+    if isinstance(value, FunctionType):
+        module = value.__globals__.get("__name__")
+    elif isinstance(value, type):
+        module = value.__module__
+    else:
+        holder = _WRAPPERS.get(type(value).__name__)
+        return holder is not None and is_users_code(getattr(value, holder, None))
+    # Generated code, such as a named tuple's, belongs to no module.
+    return module in sys.modules and library_of(module) is None
+
+
+@cache
+def is_installed(location: str) -> bool:
+    """Whether a file is part of Python or of an installed library."""
+    path = Path(location).resolve()
+    roots = (*_PACKAGES, _PATHS["stdlib"], _PATHS["platstdlib"])
+    return "site-packages" in path.parts or any(
+        path.is_relative_to(Path(r).resolve()) for r in roots
+    )
+
+
+def version_of(library: str) -> str | None:
+    """What tells one install of a library from another. None for Python's and kstack's own."""
+    if library == "kstack" or library in sys.stdlib_module_names:
+        return None
+    module = sys.modules[library]
+    version = str(getattr(module, "__version__", ""))
+    return version if library in _RELEASED else f"{version}+{_contents(module)}"
+
+
+@cache
+def _contents(module: ModuleType) -> str:
+    if hasattr(module, "__path__"):
+        files = sorted(file for root in module.__path__ for file in Path(root).rglob("*.py"))
+    else:
+        files = [Path(module.__file__)] if module.__file__ else []
+    digest = sha256()
+    for file in files:
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]

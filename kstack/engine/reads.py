@@ -10,17 +10,12 @@ import os
 import re
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 from stat import S_ISDIR
-from typing import Any, TypeAlias
-
-from kstack.engine.origins import library_of
-from kstack.models.anatomy import parameters, parts
-from kstack.problem.job import Fit
+from typing import TypeAlias
 
 Reads: TypeAlias = Mapping[str, str]
 
@@ -39,20 +34,11 @@ _PATH_KINDS = {
     "folder": "folder",
     "glob": "list of files",
 }
-#: The parameters that name a file for a library to write, as CatBoost's output_borders does.
-_OUTPUT_PARAMETERS = re.compile(r"(^|_)(output|out|snapshot|log|plot)(_|$)")
 _WILDCARD = re.compile(r"[*?[]")
 #: Reading the files in these can block, and they differ each time.
 _KERNEL_FOLDERS = ("/proc", "/sys")
 #: A file's timestamps are trusted once it is this old. Two quick edits may share them.
 _SETTLED_SECONDS = 2
-
-
-@dataclass(frozen=True, eq=False)
-class TracedFit(Fit):
-    """A fit with what the user's own code read, and the files that its parameters name."""
-
-    reads: Reads = field(default_factory=dict)
 
 
 class ReadChecker:
@@ -69,24 +55,6 @@ class ReadChecker:
             if not self._holds[read]:
                 return read[0]
         return None
-
-
-def named_files(recipe: Any) -> list[Path]:
-    """The existing files that a fit parameter, or a parameter of a library's estimator, names.
-
-    Libraries open these in compiled code, as they do a warm start that is given as a path.
-    """
-    options = list(getattr(recipe, "fit_params", {}).items())
-    for part in parts(getattr(recipe, "estimator", None)):
-        if library_of(type(part).__module__):
-            options += (parameters(part) or {}).items()
-    paths = [
-        os.path.expanduser(value)  # noqa: PTH111
-        for name, value in options
-        if isinstance(value, str | Path) and not _OUTPUT_PARAMETERS.search(name)
-    ]
-    # Unlike pathlib's, these functions take any text.
-    return [Path(path) for path in paths if os.path.isfile(path)]  # noqa: PTH113
 
 
 def describe(name: str) -> str:

@@ -1,272 +1,314 @@
-"""Running a whole layout: rehearse it, then fit it from the bottom up."""
+"""Running a stack: validate every level, and then fit the levels from the bottom up."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import islice
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from math import inf
+from numbers import Real
 from typing import TypeAlias
 
 import numpy as np
+import psutil
 
-from kstack.combiners import job as combiners
-from kstack.combiners.base import Combiner
-from kstack.engine.layout import Layout
-from kstack.engine.level import run_level
-from kstack.engine.limits import check_memory
-from kstack.engine.session import Session
-from kstack.messages import KstackError, notice, some, suggest
-from kstack.models import planning
-from kstack.models.fitting import EstimatorJob
-from kstack.models.model import Model
-from kstack.problem.folds import Folds
-from kstack.problem.imported import flag_in_sample
-from kstack.problem.inputs import Inputs
-from kstack.problem.job import Job
-from kstack.problem.leaks import perfect_predictors
-from kstack.problem.likeness import find_copy
-from kstack.problem.predictions import (
+from kstack.data.folds import Folds, folds_above
+from kstack.engine.levels import describe_member, prepare_member
+from kstack.engine.results import Results, aggregate, kept_models
+from kstack.engine.runner import LongestFirst, Policy, Runner
+from kstack.engine.tasks import MemberTasks
+from kstack.engine.time_limit import TimeLimit
+from kstack.exceptions import KstackError, MemberError
+from kstack.members.base import LevelData, Prepared
+from kstack.members.imported import Imported
+from kstack.messages import count, notice, some
+from kstack.scoring.predictions import (
     BUILT_ON_TUNED,
-    PERFECT,
     TUNED,
     TUNING_NOTES,
     Predictions,
     common_rows,
 )
-from kstack.problem.problem import Problem
-from kstack.problem.splitting import folds_above, holdout_folds, make_folds
 
-Jobs: TypeAlias = dict[str, Sequence[Job]]
+#: A level's members by name, each prepared for each target.
+PreparedLevel: TypeAlias = dict[str, Sequence[Prepared]]
 
-_MODES = ("stacking", "blending")
 #: Under a time limit, the least and the most of what is left that is kept for the levels above.
 _RESERVE = (0.03, 0.4)
-#: The seconds that it takes to stop one level and plan the next.
-_HANDOVER = 0.5
+#: The seconds that it takes to stop one level and prepare the next.
+_BETWEEN_LEVELS = 0.5
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A layout on a problem, with the folds that it starts from."""
+def deadline_after(seconds: float | None, option: str) -> float:
+    """The time on the monotonic clock when a limit that starts now runs out."""
+    if seconds is not None and not (isinstance(seconds, Real) and seconds > 0):
+        raise KstackError(f"{option}={seconds!r} must be a number of seconds above zero, or None.")
+    return inf if seconds is None else time.monotonic() + seconds
 
-    problem: Problem
-    layout: Layout
-    cv: Folds
-    seed: int
-    mode: str = "stacking"
-    holdout: float = 0.1
-    #: Whether fitted models are kept, for rows that come later.
-    rows_later: bool = False
-    #: All that the user asked for, where a time limit has left ``layout`` with only a part.
-    asked: Layout | None = None
 
-    @property
-    def whole(self) -> Layout:
-        """The layout with any members that there was no time for."""
-        return self.asked or self.layout
+def validate_levels(
+    results: Results, *, predicts_later: bool = False, top: int | None = None
+) -> list[PreparedLevel]:
+    """Prepare each level up to ``top``, so that a mistake shows before any fit.
 
-    def with_layout(self, layout: Layout) -> "Plan":
-        return replace(self, layout=layout, asked=None)
+    The levels above the first are prepared on placeholders, and again when their turn comes.
+    """
+    results.dataset.require_features()
+    levels = results.levels.levels[:top]
+    if not levels:
+        raise KstackError("The stack has no members. Call add_level() before run().")
+    placeholders = replace(results, predictions={})
+    prepared = []
+    for number, level in enumerate(levels, 1):
+        data = level_data(placeholders, number, predicts_later=predicts_later)
+        prepared.append({name: prepare_member(name, one, data) for name, one in level.own.items()})
+        for name, member in level.imports.items():
+            member.require_rows(data.folds, data.dataset)
+            placeholders.predictions[name] = member.on(data.folds, data.dataset)
+        if number < len(levels):
+            placeholders.predictions.update(_placeholders(prepared[-1], data))
+    _check_memory(prepared[0], level_data(placeholders, 1))
+    return prepared
 
-    def with_mode(self, mode: str | None, holdout: float | None) -> "Plan":
-        """The whole plan, with whichever of the two are given."""
-        if mode not in (None, *_MODES):
-            raise KstackError(f"There is no mode {mode!r}. {suggest(mode, _MODES)}")
-        mode = mode or self.mode
-        if holdout is not None and mode != "blending":
-            raise KstackError("A holdout is for blending. Set mode='blending' (--mode blending).")
-        holdout = self.holdout if holdout is None else holdout
-        return replace(self.with_layout(self.whole), mode=mode, holdout=holdout)
 
-    @cached_property
-    def first_folds(self) -> Folds:
-        """The splits of level 1."""
-        own = self.layout[1].cv if self.layout else None
-        folds = make_folds(own, self.problem, self.seed) if isinstance(own, int) else own or self.cv
-        return (
-            folds if self.mode == "stacking" else holdout_folds(folds, self.problem, self.holdout)
+def run_levels(
+    results: Results,
+    validated: Sequence[PreparedLevel],
+    runner: Runner,
+    *,
+    audit: Callable[[Results, int], None],
+    predicts_later: bool = False,
+    deadline: float = inf,
+) -> None:
+    """Fit the ``validated`` members, and enter them in ``results`` level by level.
+
+    ``audit`` is called on each level with imports, once it has its results. ``deadline`` is on the
+    monotonic clock. If a member fails, the rest of its level finishes, and then `MemberError` is
+    raised.
+    """
+    for number, prepared in enumerate(validated, 1):
+        if not _has_inputs(results, number):
+            continue
+        data = level_data(results, number, predicts_later=predicts_later)
+        if number > 1:
+            prepared = _prepare_again(results, prepared.keys(), data)
+        members = [
+            MemberTasks(name, one, data.folds, runner.context) for name, one in prepared.items()
+        ]
+        runner.add(members)
+        _announce(members, runner, data)
+        imports = results.definition.levels[number].imports
+        policy: Policy
+        if deadline == inf:
+            policy = LongestFirst(runner, (task for member in members for task in member.tasks))
+        else:
+            until = _level_deadline(deadline, validated[number:], data.folds)
+            policy = TimeLimit(
+                runner, members, until, at_least_one=not (results.predictions or imports)
+            )
+        runner.run(policy, f"Level {number}")
+
+        _collect(members, runner, data, results)
+        for name in imports:
+            if name not in results.duplicates:
+                results.predictions[name] = imports[name].on(data.folds, data.dataset)
+        if imports:
+            audit(results, number)
+        if runner.failures:
+            raise _member_error(members, runner, results)
+        runner.clear()
+
+
+def level_data(results: Results, number: int, *, predicts_later: bool = False) -> LevelData:
+    """What a level is given, once the members that it sees have their results."""
+    definition, levels = results.definition, results.levels
+    if number == 1:
+        return LevelData(results.dataset, definition.first_folds, predicts_later=predicts_later)
+    level, below = levels[number], [results[name] for name in levels.seen_by(number)]
+    if not below:
+        raise KstackError(
+            f"Level {number} has no members to learn from. Add one below it, or replace the "
+            f"level with add_level(..., level={number})."
         )
+    highest = max(below, key=lambda member: levels.number_of(member.name))
+    base = level.cv if isinstance(level.cv, Folds) else highest.folds
+    n_splits = level.cv if isinstance(level.cv, int) else None
+    folds = folds_above(base, common_rows(below), results.dataset, definition.seed, n_splits)
+    return LevelData(results.dataset, folds, below, level.passthrough, predicts_later)
 
-    def inputs(self, number: int, results: Mapping[str, Predictions]) -> Inputs:
-        """What a level is given, once the members that it sees have their ``results``."""
-        level, later = self.layout[number], self.rows_later
-        if number == 1:
-            return Inputs(self.problem, self.first_folds, rows_later=later)
-        below = [results[name] for name in self.layout.seen_by(number)]
-        if not below:
-            raise KstackError(
-                f"Level {number} has no members to learn from. Add one below it, or replace the "
-                f"level with add_level(..., level={number})."
-            )
-        highest = max(below, key=lambda member: self.layout.number_of(member.name))
-        base = level.cv if isinstance(level.cv, Folds) else highest.folds
-        n_splits = level.cv if isinstance(level.cv, int) else None
-        folds = folds_above(base, common_rows(below), self.problem, self.seed, n_splits)
-        return Inputs(self.problem, folds, below, level.passthrough, later)
 
-    def rehearse(self) -> list[Jobs]:
-        """Plan every level on made-up predictions, so that a mistake shows before any fit.
+def _has_inputs(results: Results, number: int) -> bool:
+    """Whether a level can run. If all that it would see was skipped, its members are too."""
+    levels = results.levels
+    if number > len(levels):
+        return False
+    if number == 1 or not results.skipped or levels.seen_by(number):
+        return True
+    _skip(results, levels[number].members, "For lack of skipped members, leaving out")
+    return False
 
-        Only the jobs of level 1, which depend on no prediction, can be run.
-        """
-        self.problem.require_features()
-        if not self.layout:
-            raise KstackError("The stack has no members. Call add_level() before run().")
-        results: dict[str, Predictions] = {}
-        planned = []
-        for number, level in self.layout:
-            inputs = self.inputs(number, results)
-            planned.append({name: plan_jobs(name, one, inputs) for name, one in level.own.items()})
-            for name, member in level.imports.items():
-                member.require_rows(inputs.folds, self.problem)
-                results[name] = member.on(inputs.folds, self.problem)
-            if number < len(self.layout):
-                results |= _stand_ins(planned[-1], inputs)
-        check_memory(planned, self.problem, self.first_folds)
-        return planned
 
-    def run(
-        self, rehearsed: Sequence[Jobs], session: Session, deadline: float = inf
-    ) -> Iterator[tuple["Plan", dict[str, Predictions]]]:
-        """Fit level by level, and after each yield the plan and the results so far.
+def _prepare_again(results: Results, names: Collection[str], data: LevelData) -> PreparedLevel:
+    """Prepare an upper level's members on real predictions. Skip any that need a skipped one."""
+    prepared = {}
+    for name in names:
+        member = results.definition.levels.member(name)
+        assert not isinstance(member, Imported)
+        try:
+            prepared[name] = prepare_member(name, member, data)
+        except KstackError:
+            if not results.skipped:
+                raise
+    unable = [name for name in names if name not in prepared]
+    _skip(results, unable, "For lack of skipped members, leaving out")
+    return prepared
 
-        The plan changes where an imported file turns out to be a copy of a fitted member, and
-        where there is no time for a member before ``deadline``, on the monotonic clock.
-        """
-        plan, results, number = self, dict[str, Predictions](), 0
-        while (number := number + 1) <= len(plan.layout):
-            plan, inputs, jobs = plan._prepare(number, results, rehearsed[0])
-            if inputs is None:
-                yield plan, results
-                continue
-            imports = plan.layout[number].imports
-            until = _level_deadline(deadline, rehearsed[number:], inputs.folds)
-            level = run_level(
-                number, jobs, inputs, session, until, at_least_one=not (results or imports)
-            )
-            finished = _noting_tuning(level.finished, plan.layout[number].tuned, inputs)
-            finished = _noting_leaks(finished, jobs, inputs)
-            fitted = {name: (member.oof, member.test) for name, member in finished.items()}
-            for name, member in imports.items():
-                own = member.on(inputs.folds, self.problem)
-                if member.swept_up and (copy := find_copy(own.oof, own.test, fitted)):
-                    notice(f"Leaving out {member.origin}: it is a duplicate of {copy!r}.")
-                    asked = plan.asked and plan.asked.without(name)
-                    plan = replace(plan, layout=plan.layout.without(name), asked=asked)
-                else:
-                    finished[name] = own
-            plan = plan._skipping(level.skipped, "There was no time for")
-            results |= flag_in_sample(finished)
-            yield plan, results
-            if level.error:
-                raise level.error
 
-    def _prepare(
-        self, number: int, results: Mapping[str, Predictions], first: Jobs
-    ) -> tuple["Plan", Inputs | None, Jobs]:
-        """A level's inputs and jobs, and the plan less any members that need a skipped one."""
-        members, why = self.layout[number].members, "For lack of skipped members, leaving out"
-        if number > 1 and self.asked and not self.layout.seen_by(number):
-            return self._skipping(members, why), None, {}
-        inputs, jobs = self.inputs(number, results), dict(first if number == 1 else {})
-        for name, member in self.layout[number].own.items() if number > 1 else ():
-            try:
-                jobs[name] = plan_jobs(name, member, inputs)
-            except KstackError:
-                if not self.asked:
-                    raise
-        if not jobs and not self.layout[number].imports:
-            return self._skipping(members, why), None, {}
-        return self._skipping(self.layout[number].own.keys() - jobs.keys(), why), inputs, jobs
-
-    def _skipping(self, names: Collection[str], why: str) -> "Plan":
-        if not names:
-            return self
+def _skip(results: Results, names: Collection[str], why: str) -> None:
+    if names:
         notice(f"{why} {some(names, 10)}. Run again to carry on from the cache.")
-        return replace(self, layout=self.layout.without(*names), asked=self.whole)
+        results.skipped.extend(names)
 
 
-def plan_jobs(name: str, member: Model | Combiner, inputs: Inputs) -> Sequence[Job]:
-    """A member's job for each target."""
-    try:
-        if isinstance(member, Model):
-            return planning.plan_jobs(member, inputs)
-        return combiners.plan_jobs(member, inputs)
-    except KstackError as error:
-        raise KstackError(f"Member {name!r} cannot run. {error}") from error
+def _announce(members: Sequence[MemberTasks], runner: Runner, data: LevelData) -> None:
+    """Say why each member that was fitted before must be fitted again."""
+    for member in members:
+        if not any(map(runner.is_pending, member.tasks)):
+            continue
+        if member.unreadable and runner.store.cache:
+            notice(
+                f"{member.name!r} runs uncached and on its own, since it cannot be fingerprinted "
+                f"({member.unreadable}). Create locks and open files inside fit, and refer to your "
+                "own functions and modules by their names."
+            )
+        changes = runner.store.why_refitted(member, upper_level=bool(data.below))
+        # A combiner takes no time, and is fitted again whenever anything below it is.
+        if changes and member.prepared[0].worth_a_process:
+            runner.progress.say(f"Fitting {member.name!r} again: {' and '.join(changes)} changed.")
+        # Now as well as at the end, so that the fits of a killed run do not look outdated.
+        runner.store.record_run(member, data.dataset, runner.context.digests)
 
 
-def _noting_tuning(
-    level: Mapping[str, Predictions], tuned: Collection[str], inputs: Inputs
-) -> dict[str, Predictions]:
-    """Mark the scores that selection has flattered, and those that are built on them."""
-    built_on = any(note in TUNING_NOTES for member in inputs.below for note in member.notes)
-    return {
-        name: replace(own, notes=(TUNED if name in tuned else BUILT_ON_TUNED, *own.notes))
-        if name in tuned or built_on
-        else own
-        for name, own in level.items()
-    }
+def _collect(
+    members: Sequence[MemberTasks], runner: Runner, data: LevelData, results: Results
+) -> None:
+    """Enter each member of a level in the results: as finished, skipped or failed."""
+    skipped = []
+    for member in members:
+        name = member.name
+        if member in runner.failures:
+            results.failed[name] = runner.failures[member][1].cause
+        elif n_seeds := runner.finished_seeds(member):
+            runner.store.record_run(member, data.dataset, runner.context.digests)
+            tuned = name in results.definition.tuned
+            results.predictions[name] = _predictions(member, n_seeds, runner, data, tuned=tuned)
+            results.parameters[name] = describe_member(results.definition.levels.member(name))
+            if models := kept_models(member, runner.results, n_seeds):
+                results.models[name] = models
+        else:
+            skipped.append(name)
+    _skip(results, skipped, "There was no time for")
 
 
-def _noting_leaks(
-    level: Mapping[str, Predictions], jobs: Jobs, inputs: Inputs
-) -> dict[str, Predictions]:
-    """Name any features of a member that give the target away."""
-    below = [member.name for member in inputs.below]
-    # Members often share one table, which is then searched once.
-    found: dict[tuple[int, int], list[str]] = {}
-    marked = {}
-    for name, predictions in level.items():
-        caveats = []
-        for number, job in enumerate(jobs[name]):
-            if not isinstance(job, EstimatorJob):
-                continue
-            key = id(job.X), number
-            if key not in found:
-                stacked = inputs.expand(below, number)
-                columns = perfect_predictors(job.X, job.target, inputs.problem)
-                features = (column for column in columns if column not in stacked)
-                found[key] = [f"feature {column!r} {PERFECT}" for column in islice(features, 3)]
-            caveats += found[key]
-        caveats += predictions.caveats
-        marked[name] = replace(predictions, caveats=tuple(dict.fromkeys(caveats)))
-    return marked
+def _predictions(
+    member: MemberTasks, n_seeds: int, runner: Runner, data: LevelData, *, tuned: bool
+) -> Predictions:
+    """A member's predictions, with the notes that the leaderboard shows."""
+    notes = []
+    if tuned:
+        notes.append(TUNED)
+    elif any(note in TUNING_NOTES for below in data.below for note in below.notes):
+        notes.append(BUILT_ON_TUNED)
+    if member.unreadable and runner.store.cache:
+        notes.append("not cached")
+    if member in runner.store.irreproducible:
+        notes.append("kept models disagree with the cache")
+    if n_seeds < member.n_seeds:
+        notes.append(f"{n_seeds} of {member.n_seeds} seeds")
+    used = [task for repeat in range(n_seeds) for task in member.tasks_of_seed(repeat)]
+    caveats = [text for prepared in member.prepared for text in prepared.caveats(data)]
+    predictions = aggregate(member, runner.results, data, n_seeds)
+    return replace(
+        predictions,
+        source="fitted" if any(task.key in runner.fitted for task in used) else "cached",
+        notes=(*notes, *predictions.notes),
+        caveats=tuple(dict.fromkeys([*caveats, *predictions.caveats])),
+    )
 
 
-def _level_deadline(deadline: float, above: Sequence[Jobs], folds: Folds) -> float:
+def _member_error(members: Sequence[MemberTasks], runner: Runner, results: Results) -> MemberError:
+    lines = []
+    for member, (task, failure) in runner.failures.items():
+        place = "its refit on all rows" if task.index is None else f"fold {task.index}"
+        if len(member.prepared) > 1:
+            place += f" of target {task.member.target.name!r}"
+        lines.append(f"Member {member.name!r} failed on {place}: {failure.cause}")
+    advice = "Fix or remove what failed, and run again."
+    if n_finished := sum(member.name in results.predictions for member in members):
+        advice = f"{count(n_finished, 'other member')} finished and will be kept. {advice}"
+    error = MemberError("\n".join([*lines, advice]))
+    error.causes = dict(results.failed)
+    for member, (_, failure) in runner.failures.items():
+        if failure.traceback:
+            error.add_note(f"\nIn {member.name!r}:\n{failure.traceback}")
+    return error
+
+
+def _level_deadline(deadline: float, above: Sequence[PreparedLevel], folds: Folds) -> float:
     """When a level must end, to leave time for those ``above``."""
-    if deadline == inf or not above:
+    if not above:
         return deadline
-    jobs = [job for level in above for own in level.values() for job in own]
-    rows = int(np.count_nonzero(folds.times_validated))
-    needed = _HANDOVER + len(folds) * sum(job.cost(rows) for job in jobs) / 2
+    members = [one for level in above for prepared in level.values() for one in prepared]
+    n_rows = int(np.count_nonzero(folds.times_validated))
+    needed = _BETWEEN_LEVELS + len(folds) * sum(member.cost(n_rows) for member in members) / 2
     least, most = (share * max(deadline - time.monotonic(), 0) for share in _RESERVE)
     return deadline - min(least + needed, most)
 
 
-def _stand_ins(jobs: Mapping[str, Sequence[Job]], inputs: Inputs) -> dict[str, Predictions]:
+def _placeholders(members: PreparedLevel, data: LevelData) -> Mapping[str, Predictions]:
     """Predictions of the right shape, kind and coverage, all zero."""
-    problem, folds = inputs.problem, inputs.folds
-    width = len(problem.targets[0].labels) if problem.task == "multiclass" else len(problem.targets)
-    columns = (width,) if width > 1 else ()
-    oof = np.zeros((problem.n_rows, *columns), np.float32)
-    oof[folds.times_validated == 0] = np.nan
-    test = (
-        None
-        if problem.X_test is None
-        else np.zeros((problem.X_test.shape[0], *columns), np.float32)
-    )
+    dataset = data.dataset
+    columns = (dataset.n_outputs,) if dataset.n_outputs > 1 else ()
+    oof = np.zeros((dataset.n_rows, *columns), np.float32)
+    oof[data.folds.times_validated == 0] = np.nan
+    test = None if data.test is None else np.zeros((dataset.n_test, *columns), np.float32)
     return {
         name: Predictions(
             name=name,
             oof=oof,
             test=test,
-            kind=jobs[name][0].expected_kind(),
-            problem=problem,
-            folds=folds,
+            kind=prepared[0].expected_kind(),
+            dataset=dataset,
+            folds=data.folds,
             source="fitted",
         )
-        for name in jobs
+        for name, prepared in members.items()
     }
+
+
+def _check_memory(members: PreparedLevel, data: LevelData) -> None:
+    """Refuse a first level that cannot fit in memory.
+
+    Only what a run is sure to hold counts, at four bytes a number, so no refusal is wrong.
+    """
+    dataset, folds, memory = data.dataset, data.folds, _total_memory()
+    n_seeds = sum(prepared[0].n_seeds for prepared in members.values())
+    per_seed = sum(len(valid) + dataset.n_test for _, valid in folds.splits)
+    n_rows = n_seeds * per_seed + len(members) * (dataset.n_rows + dataset.n_test)
+    size = 4 * dataset.n_outputs * n_rows
+    cause = f"The predictions of level 1 would take {size / 1e9:,.0f} GB"
+    cure = "Use fewer members, seeds or folds, or blending"
+    for name, prepared in members.items():
+        if (table := prepared[0].table_bytes()) > size:
+            size = table
+            cause = f"The table of {name!r} would take {size / 1e9:,.0f} GB once it is dense"
+            cure = "Pass a SciPy sparse matrix, as from frame.sparse.to_coo(), or fewer features"
+    if size > memory:
+        raise KstackError(f"{cause}, and this machine has {memory / 1e9:,.0f} GB. {cure}.")
+
+
+def _total_memory() -> int:
+    """This machine's memory and swap, in bytes."""
+    try:
+        swap = psutil.swap_memory().total
+    except (RuntimeError, OSError):  # As on Windows with its performance counters switched off.
+        swap = 0
+    return int(psutil.virtual_memory().total + swap)

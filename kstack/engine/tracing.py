@@ -21,7 +21,7 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from kstack.engine import reads
-from kstack.engine.origins import is_installed, library_of
+from kstack.engine.fingerprint import is_installed, library_of
 
 #: What these open is code, or a library's own bookkeeping, whoever calls them.
 _CODE_READERS = ("importlib._bootstrap", "importlib.metadata", "linecache", "tokenize", "zipimport")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.stats import binom
 
-from kstack.messages import KstackError
+from kstack.exceptions import KstackError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,7 +39,7 @@ def majority_vote_error(n: int, error: ArrayLike) -> Any:
 
 def plot_majority_vote_error(n: int, *, ax: "Axes | None" = None) -> "Axes":
     """Draw `majority_vote_error` for ``n`` voters against each voter's own error rate."""
-    from kstack.report.canvas import MUTED, axes_at, open_frame
+    from kstack.report.drawing import MUTED, axes_at, open_frame
 
     rates = np.linspace(0, 1, 201)
     wrong = majority_vote_error(n, rates)

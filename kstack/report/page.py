@@ -11,14 +11,15 @@ from pathlib import Path
 from matplotlib import style
 from matplotlib.figure import Figure
 
-from kstack.messages import KstackError, count
-from kstack.problem.files import written_atomically
-from kstack.problem.predictions import Predictions
-from kstack.problem.types import FilePath
-from kstack.report import markup
-from kstack.report.choosing import best_first
-from kstack.report.classes import classification_report
-from kstack.report.plots import Plots, Source
+from kstack._typing import FilePath
+from kstack.data.readers import written_atomically
+from kstack.engine.results import Results
+from kstack.exceptions import KstackError
+from kstack.messages import count
+from kstack.report import html
+from kstack.report.plots import Plots
+from kstack.report.tables import best_first, classification_report
+from kstack.scoring.predictions import Predictions
 
 _MOST_TARGETS = 6
 #: Text stays text, so that it can be set in any script by the browser's own fonts.
@@ -57,46 +58,45 @@ def check_report_path(path: FilePath) -> None:
         raise KstackError(f"The report is a web page, so {path} must end in .html.")
 
 
-def write_report(stack: Source, path: FilePath) -> Path:
+def write_report(results: Results, path: FilePath) -> Path:
     """Write the page."""
     check_report_path(path)
-    members = list(stack._all(stack._plan.layout.numbers).values())
-    final = stack.final
-    score = f"{final.problem.metric.name} {markup.score_text(final.score)}"
+    members = list(results.select().values())
+    final = results.final
+    score = f"{final.dataset.metric.name} {html.score_text(final.score)}"
     title = f"Final member '{final.name}'{f': {score}' * final.scorable}"
     with written_atomically(path) as draft:
         sections = (
             f"<section><h2>{name}</h2>{content}</section>"
-            for name, content in _sections(stack, members)
+            for name, content in _sections(results, members)
         )
-        body = "\n".join([markup.overview(stack._plan, stack._results), *sections])
+        body = "\n".join([html.overview(results), *sections])
         draft.write_text(_PAGE.format(title=escape(title), body=body), "utf-8")
     return Path(path).expanduser()
 
 
-def _sections(stack: Source, members: list[Predictions]) -> Iterator[tuple[str, str]]:
-    plan, plot = stack._plan, Plots(stack)
-    problem = plan.problem
-    yield "Leaderboard", f'<div class="long">{markup.board(plan, stack._results)}</div>'
+def _sections(results: Results, members: list[Predictions]) -> Iterator[tuple[str, str]]:
+    dataset, plot = results.dataset, Plots(lambda: results)
+    yield "Leaderboard", f'<div class="long">{html.board(results)}</div>'
     yield "Scores", _picture(plot.scores, "Scores by member")
     if any(member.weights is not None for member in members):
         yield "Weights", _picture(plot.weights, "Weights by member")
-    if len(plan.layout[1].members) > 1:
+    if len(results.levels[1].members) > 1:
         yield "Errors of level 1", _picture(partial(plot.correlations, 1), "Correlations of errors")
-    if problem.task != "regression":
+    if dataset.task != "regression":
         yield "ROC curves", _picture(plot.roc, "ROC curves")
 
     def by_target(draw: Callable[..., object], about: str) -> str:
-        shown, rest = problem.targets[:_MOST_TARGETS], problem.targets[_MOST_TARGETS:]
+        shown, rest = dataset.targets[:_MOST_TARGETS], dataset.targets[_MOST_TARGETS:]
         pictures = "".join(_picture(partial(draw, target=one.name), about) for one in shown)
         return pictures + (
             _absent(f"Not drawn: {count(len(rest), 'more target')}.") if rest else ""
         )
 
-    if problem.task == "regression":
+    if dataset.task == "regression":
         yield "Residuals", by_target(plot.residuals, "Residuals")
-    deciders = [member for member in (stack.final, *best_first(members)) if member.names_classes]
-    if problem.targets[0].classes is not None and deciders:
+    deciders = [member for member in (results.final, *best_first(members)) if member.names_classes]
+    if dataset.targets[0].classes is not None and deciders:
         matrices = by_target(partial(plot.confusion_matrix, deciders[0].name), "Confusion matrix")
         yield "Classes", matrices + _classes(deciders[0])
 
@@ -122,8 +122,8 @@ def _classes(member: Predictions) -> str:
     except KstackError as error:
         return _absent(str(error))
     formats = dict.fromkeys(["precision", "recall", "f1"], "{:.4f}".format)
-    support = "{:,.0f}".format if member.problem.weights is None else markup.score_text
-    return markup.table(frame, **formats, support=support)
+    support = "{:,.0f}".format if member.dataset.weights is None else html.score_text
+    return html.table(frame, **formats, support=support)
 
 
 def _absent(reason: str) -> str:

@@ -1,38 +1,30 @@
 """`stack.plot`: each picture picks its members and hands over to the module that draws it."""
 
-from collections.abc import Collection, Hashable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Literal
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 
-from kstack.engine.apply import apply
-from kstack.engine.run import Plan
-from kstack.messages import KstackError
-from kstack.problem.predictions import Predictions
-from kstack.problem.types import Array
-from kstack.report.canvas import Place
-from kstack.report.choosing import best_first
-from kstack.report.comparisons import draw_correlations, draw_scores, draw_weights
-from kstack.report.mistakes import draw_confusion, draw_residuals
-from kstack.report.regions import draw_regions
-from kstack.report.roc import draw_roc
+from kstack._typing import Array
+from kstack.engine.predict import predict_rows
+from kstack.engine.results import Results
+from kstack.exceptions import KstackError
+from kstack.report.drawing import (
+    Place,
+    draw_confusion,
+    draw_correlations,
+    draw_regions,
+    draw_residuals,
+    draw_roc,
+    draw_scores,
+    draw_weights,
+)
+from kstack.report.tables import best_first, correlations
+from kstack.scoring.predictions import Predictions
 
 #: How many members are drawn unasked: as many as can be told apart.
 _MOST_CURVES, _MOST_PANELS = 8, 6
-
-
-class Source(Protocol):
-    """What pictures need of a stack."""
-
-    _plan: Plan
-    _results: dict[str, Predictions]
-
-    @property
-    def final(self) -> Predictions: ...
-    def correlations(self, level: int | None = None) -> pd.DataFrame: ...
-    def _all(self, names: Collection[str]) -> dict[str, Predictions]: ...
 
 
 class Plots:
@@ -43,21 +35,26 @@ class Plots:
     ``stack.final``, and ``target`` the name of one of several targets.
     """
 
-    def __init__(self, stack: Source) -> None:
-        self._stack = stack
+    def __init__(self, get_results: Callable[[], Results]) -> None:
+        self._get_results = get_results
+
+    @property
+    def _results(self) -> Results:
+        """The stack's results as they are now, since the user may keep this object."""
+        return self._get_results()
 
     def scores(self, models: Collection[str] | None = None, *, ax: Place = None) -> Axes:
         """The score of each of ``models``, by default all, with its spread over the folds."""
-        return draw_scores(self._members(models), self._stack._plan.layout.numbers, ax)
+        return draw_scores(self._members(models), self._results.levels.numbers, ax)
 
     def correlations(self, level: int | None = None, *, ax: Place = None) -> Axes:
         """How alike the errors of each pair of members are, on one level or on all."""
-        return draw_correlations(self._stack.correlations(level), ax)
+        return draw_correlations(correlations(self._results, level), ax)
 
     def weights(self, model: str | None = None, *, ax: Place = None) -> Axes:
         """A combiner's weights. By default the best one's, and a plain mean's only if alone."""
         if model is not None:
-            return draw_weights(self._member(model), ax)
+            return draw_weights(self._results.member(model), ax)
         weighted = [(m, m.weights) for m in best_first(self._members()) if m.weights is not None]
         if not weighted:
             raise KstackError("No member has weights. Add a level with BestWeights() or Linear().")
@@ -80,10 +77,10 @@ class Plots:
         if models is not None:
             members = self._members(models)
             # The members asked for may be up to date while the top level is not.
-            ready = self._stack._plan.layout.numbers.keys() <= self._stack._results.keys()
-            return draw_roc(members, self._stack.final if ready else None, target, label, ax)
+            ready = all(name in self._results.predictions for name in self._results)
+            return draw_roc(members, self._results.final if ready else None, target, label, ax)
         members = self._leading(self._members(), _MOST_CURVES)
-        return draw_roc(members, self._stack.final, target, label, ax)
+        return draw_roc(members, self._results.final, target, label, ax)
 
     def confusion_matrix(
         self,
@@ -94,13 +91,13 @@ class Plots:
         ax: Place = None,
     ) -> Axes:
         """True against predicted classes. ``normalize`` is as in scikit-learn."""
-        return draw_confusion(self._member(model), target, normalize, ax)
+        return draw_confusion(self._results.member(model), target, normalize, ax)
 
     def residuals(
         self, model: str | None = None, *, target: Hashable | None = None, ax: Place = None
     ) -> Axes:
         """A regression's errors against its predictions; under ``rmsle``, on the log1p scale."""
-        return draw_residuals(self._member(model), target, ax)
+        return draw_residuals(self._results.member(model), target, ax)
 
     def decision_regions(
         self,
@@ -115,27 +112,26 @@ class Plots:
         up, and ``stack.final``. In a stack with more than two features, ``features=(a, b)`` names
         the plane, and the others are held at their median or commonest value.
         """
-        self._stack._plan.problem.require_features()
+        self._results.dataset.require_features()
         members = self._members(models)
         if models is None:
-            able = [m for m in members if m.models is not None and m.names_classes]
+            able = [m for m in members if m.name in self._results.models and m.names_classes]
             members = self._leading(able or members, _MOST_PANELS)
-        names, plan, results = [m.name for m in members], self._stack._plan, self._stack._results
-        return draw_regions(members, features, target, lambda X: apply(plan, results, names, X))
-
-    def _member(self, name: str | None) -> Predictions:
-        return self._stack.final if name is None else self._stack._all([name])[name]
+        names, results = [m.name for m in members], self._results
+        return draw_regions(members, features, target, lambda X: predict_rows(results, names, X))
 
     def _members(self, names: Collection[str] | None = None) -> list[Predictions]:
         if names is None:
-            names = self._stack._plan.layout.numbers
+            names = self._results.levels.numbers
         elif not len(names):
             raise KstackError("models= names no member. Leave it out, or name at least one.")
-        return list(self._stack._all([names] if isinstance(names, str) else list(names)).values())
+        return list(
+            self._results.select([names] if isinstance(names, str) else list(names)).values()
+        )
 
     def _leading(self, members: Sequence[Predictions], most: int) -> list[Predictions]:
         """The best members from level 1 up, and last the final one."""
-        levels, final = self._stack._plan.layout.numbers, self._stack.final
+        levels, final = self._results.levels.numbers, self._results.final
         last = [final] if final in members else []
         others = sorted(best_first(members), key=lambda member: levels[member.name])
         return [member for member in others if member is not final][: most - len(last)] + last

@@ -7,12 +7,11 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 from kstack.combiners.base import Combiner
-from kstack.messages import KstackError, some
-from kstack.models.anatomy import last_step, parameters
-from kstack.models.boosters import booster_for
-from kstack.models.editing import current_value
-from kstack.models.model import Model
-from kstack.models.planning import patience_of
+from kstack.exceptions import KstackError
+from kstack.members.introspection import booster_for, last_step, parameters
+from kstack.members.model import Model, patience_of
+from kstack.members.parameters import get_param
+from kstack.messages import some
 
 #: From an Optuna trial to a member's parameters.
 Space: TypeAlias = Callable[[Any], Mapping[str, Any]]
@@ -165,12 +164,12 @@ def built_in(name: str, member: Model | Combiner) -> BuiltIn:
     if getattr(last, "booster", None) == "gblinear":
         family = "gblinear"
     dimensions = {
-        parameter: own.around(current_value(member, prefix + parameter))
+        parameter: own.around(get_param(member, prefix + parameter))
         if isinstance(own, Range)
         else own
         for parameter, own in _SPACES[family].items()
     }
-    if isinstance(member, Model) and patience_of(member) and current_value(member, "learning_rate"):
+    if isinstance(member, Model) and patience_of(member) and get_param(member, "learning_rate"):
         # With early stopping a lower rate is only slower, so the search would spend time on it.
         dimensions.pop("learning_rate", None)
     if getattr(last, "kernel", None) in ("linear", "precomputed"):

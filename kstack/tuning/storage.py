@@ -17,7 +17,8 @@ from optuna.study import StudyDirection
 
 from kstack.engine.cache import Cache, maps_text_to_text
 from kstack.engine.reads import ReadChecker, Reads
-from kstack.messages import KstackError, notice
+from kstack.exceptions import KstackError
+from kstack.messages import notice
 
 FORMAT = 1
 _FOLDER = "studies"

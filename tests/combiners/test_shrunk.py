@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import log_loss
 
 from kstack import KstackError
-from kstack.combiners.shrunk import Shrunk
+from kstack.combiners.linear import Shrunk
 
 
 def classifiers(n_classes, n, seed=0):

@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from kstack import Average, Model, presets
 from kstack.engine.fingerprint import fingerprint
-from kstack.exchange.format import read_metadata
+from kstack.io.prediction_file import read_metadata
 from tests.helpers import Constant, Echo, numeric, plain_loop, quiet_stack
 
 X, y, X_test = numeric("regression")

@@ -12,8 +12,8 @@ from sklearn.pipeline import make_pipeline
 from threadpoolctl import threadpool_info
 
 from kstack import Model
-from kstack.models.settings import gpus_of
-from kstack.models.stopping import plan_watch
+from kstack.members.early_stopping import stopping_split
+from kstack.members.introspection import gpus_of
 from tests.helpers import Echo, booster, fit_one, numeric, quiet_stack
 
 
@@ -58,11 +58,11 @@ def test_each_librarys_way_of_asking_for_a_gpu(estimator, named):
 
 
 def test_catboosts_way_of_stopping_on_a_gpu_sets_training_rows_aside(monkeypatch):
-    monkeypatch.setattr("kstack.models.boosters.cat.CatBoost.can_watch_two", lambda *_: False)
+    monkeypatch.setattr("kstack.members.boosters.catboost.CatBoost.can_watch_two", lambda *_: False)
     X, y, X_test = numeric("regression")
     rows, model = np.arange(120), booster("catboost", "regression", 300, learning_rate=0.3)
     got = fit_one(Model(model, early_stopping=5), X, y, X_test, cv=[(rows[20:], rows[:20])])
-    watch = plan_watch(rows[20:], rows[:20], None, forward=False, cross=False)
+    watch = stopping_split(rows[20:], rows[:20], None, forward=False, cross=False)
     model.set_params(random_seed=42, verbose=False, allow_writing_files=False)
     aside = X.iloc[watch.sets[0]], y[watch.sets[0]]
     model.fit(X.iloc[watch.train], y[watch.train], eval_set=aside, early_stopping_rounds=5)
@@ -114,7 +114,7 @@ def test_fits_run_one_to_a_device_while_others_keep_the_cores(monkeypatch):
     X, y, _ = numeric("regression")
     stack = quiet_stack(X, target=y, n_jobs=2, cv=4)
     with monkeypatch.context() as patch:
-        patch.setattr("kstack.engine.processes._resting", [])  # Older workers lack the variable.
+        patch.setattr("kstack.engine.backends._idle_workers", [])  # They lack the variable.
         stack.add_level({"gpu": Holder("cuda"), "cpu": Holder("cpu")}).run()
     assert Path("met").exists()
     assert set(stack["gpu"].oof) == {3, 5}

@@ -36,7 +36,7 @@ def test_linear_refuses_too_many_classes_where_shrunk_takes_them():
 
 
 def test_a_sparse_frame_that_is_too_large_to_make_dense_is_refused(monkeypatch):
-    monkeypatch.setattr("kstack.engine.limits.total_memory", lambda: 10**7)
+    monkeypatch.setattr("kstack.engine.run._total_memory", lambda: 10**7)
     matrix = sparse.random(20_000, 200, 0.001, random_state=0)
     y = np.arange(20_000) / 7
     with pytest.raises(KstackError, match=r"once it is dense.*to_coo"):

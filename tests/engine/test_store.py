@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
 from kstack import KstackError
-from kstack.engine.cache import Cache, DamagedError
-from kstack.engine.store import Store
+from kstack.engine.cache import Cache, DamagedError, Store
 from tests.helpers import fit_one, numeric, quiet_stack, sources
 
 X, y, _ = numeric("regression")

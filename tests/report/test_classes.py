@@ -10,8 +10,8 @@ from tests.helpers import numeric, quiet_stack
 from tests.report.stacks import WEIGHTS, N, two_levels
 
 
-def reference(true, said, **options):
-    report = metrics.classification_report(true, said, output_dict=True, **options)
+def reference(true, y_pred, **options):
+    report = metrics.classification_report(true, y_pred, output_dict=True, **options)
     if "accuracy" in report:
         report["micro avg"] = [report["accuracy"]] * 3 + [report["macro avg"]["support"]]
     return {name: list(pd.Series(row)) for name, row in report.items()}
@@ -27,16 +27,16 @@ def test_the_report_is_scikit_learns_on_the_weighted_holdout():
     stack, y = two_levels("multiclass", y=labels, sample_weight=WEIGHTS)
     final = stack.run("blending", holdout=0.4).final
     rows = ~np.isnan(final.oof[:, 0])
-    said = final.classes[final.oof[rows].argmax(axis=1)]
+    y_pred = final.classes[final.oof[rows].argmax(axis=1)]
     report = stack.classification_report()
     assert list(report.index[:3]) == ["high", "low", "mid"]
-    assert_same(report, reference(y[rows], said, sample_weight=WEIGHTS[rows]))
+    assert_same(report, reference(y[rows], y_pred, sample_weight=WEIGHTS[rows]))
 
 
 def test_several_binary_targets_get_a_row_each():
     stack, y = two_levels(several=True)
-    said = stack.run()["tree"].oof > 0.5
-    expected = reference(y, said, target_names=["first", "second"], zero_division=0)
+    y_pred = stack.run()["tree"].oof > 0.5
+    expected = reference(y, y_pred, target_names=["first", "second"], zero_division=0)
     assert_same(stack.classification_report("tree"), expected)
 
 

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from kstack import Average, Model
-from kstack.problem import leaks
+from kstack.data import target as target_module
 from tests.helpers import quiet_stack
 
 N = 1200
@@ -92,13 +92,13 @@ def test_the_note_follows_the_members_that_see_the_feature():
 
 
 def test_a_long_table_is_screened_on_a_few_rows(monkeypatch):
-    lengths, determines = [], leaks._determines
+    lengths, determines = [], target_module._determines
 
     def counted(column, *args):
         lengths.append(len(column))
         return determines(column, *args)
 
-    monkeypatch.setattr(leaks, "_determines", counted)
+    monkeypatch.setattr(target_module, "_determines", counted)
     X = np.random.RandomState(0).randn(50_000, 20)
     assert "feature 3 alone" in note(X, X[:, 3] > 3)
     assert sum(lengths) <= 50_000 + 20 * 500

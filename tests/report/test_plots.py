@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import LinearSVC
 
 from kstack import Average, BestWeights, KstackError
-from kstack.report.canvas import plain
+from kstack.report.drawing import plain
 from tests.helpers import numeric, quiet_stack, run_script
 from tests.report.stacks import AWKWARD, WEIGHTS, N, awkward, rows_of, texts, two_levels
 
@@ -135,9 +135,9 @@ def test_the_confusion_matrix_is_weighted_and_on_the_holdout(normalize):
     stack, y = two_levels("multiclass", y=labels, sample_weight=WEIGHTS)
     final = stack.run("blending", holdout=0.4).final
     rows = ~np.isnan(final.oof[:, 0])
-    said = final.classes[final.oof[rows].argmax(axis=1)]
+    y_pred = final.classes[final.oof[rows].argmax(axis=1)]
     expected = metrics.confusion_matrix(
-        y[rows], said, sample_weight=WEIGHTS[rows], normalize=normalize
+        y[rows], y_pred, sample_weight=WEIGHTS[rows], normalize=normalize
     )
     ax = stack.plot.confusion_matrix(normalize=normalize)
     assert rows_of(ax) == ["high", "low", "mid"]
@@ -148,9 +148,9 @@ def test_the_confusion_matrix_of_cut_points_gives_the_members_score():
     y = np.digitize(numeric("regression", N)[1], [6, 10, 18]) * 2 + 1
     stack, _ = two_levels("regression", y=y, metric="qwk")
     ax = stack.run().plot.confusion_matrix("line")
-    true, said = np.indices((4, 4)).reshape(2, -1)
+    true, y_pred = np.indices((4, 4)).reshape(2, -1)
     counts = ax.images[0].get_array().data.ravel()
-    kappa = metrics.cohen_kappa_score(true, said, weights="quadratic", sample_weight=counts)
+    kappa = metrics.cohen_kappa_score(true, y_pred, weights="quadratic", sample_weight=counts)
     assert rows_of(ax) == ["1", "3", "5", "7"]
     assert kappa == pytest.approx(stack["line"].score)
 
@@ -164,11 +164,11 @@ def test_the_confusion_matrix_of_one_of_several_targets():
 @pytest.mark.parametrize(("metric", "scale"), [("rmse", np.asarray), ("rmsle", np.log1p)])
 def test_residuals_are_on_the_metrics_scale_and_sized_by_weight(metric, scale):
     stack, y = two_levels("regression", several=True, metric=metric, sample_weight=WEIGHTS)
-    said = stack.run("blending", holdout=0.5)["tree"].oof[:, 1]
-    rows = ~np.isnan(said) & (WEIGHTS > 0)
+    y_pred = stack.run("blending", holdout=0.5)["tree"].oof[:, 1]
+    rows = ~np.isnan(y_pred) & (WEIGHTS > 0)
     [dots] = stack.plot.residuals("tree", target="second").collections
-    said, true = scale(said[rows]), scale(y[rows, 1])
-    assert_allclose(dots.get_offsets(), np.column_stack([said, true - said]))
+    y_pred, true = scale(y_pred[rows]), scale(y[rows, 1])
+    assert_allclose(dots.get_offsets(), np.column_stack([y_pred, true - y_pred]))
     assert_allclose(dots.get_sizes() / dots.get_sizes().max(), WEIGHTS[rows] / 4)
 
 

@@ -50,9 +50,9 @@ def test_other_features_are_held_at_the_median_and_the_threshold_is_the_fitted_o
     [ax] = stack.run(keep_models=True).plot.decision_regions(features=("c", "a"))
     points, classes = painted(ax)
     rows = pd.DataFrame(points, columns=["c", "a"]).assign(**X[["b", "d"]].median())[X.columns]
-    said = LogisticRegression().fit(X, y).predict_proba(rows)[:, 1]
+    y_pred = LogisticRegression().fit(X, y).predict_proba(rows)[:, 1]
     assert stack["m"].decision != 0.5
-    assert_array_equal(classes, said > stack["m"].decision)
+    assert_array_equal(classes, y_pred > stack["m"].decision)
 
 
 def test_text_is_held_at_its_commonest_value_in_a_raw_table():

@@ -23,8 +23,8 @@ from sklearn.svm import SVC, SVR, LinearSVC
 from xgboost import XGBRegressor, XGBRFRegressor
 
 from kstack import Model
-from kstack.models.editing import current_value, edited
-from kstack.models.recipe.network import AnnealedRegressor
+from kstack.members.parameters import get_param, with_params
+from kstack.presets.estimators import AnnealedRegressor
 from kstack.tuning.spaces import built_in
 from tests.helpers import BOOSTERS, booster, fit_one, numeric, quiet_stack
 from tests.tuning.test_tune import ridge_stack
@@ -101,8 +101,8 @@ def test_a_subsample_that_lightgbm_does_not_use_is_not_recorded():
 def test_a_tuned_alias_replaces_the_members_own_name_for_it():
     X, y, _ = numeric()
     member = Model(booster("lightgbm", num_iterations=9, num_leaves=9))
-    tuned = edited(member, {"n_estimators": 2, "max_leaves": 3})
-    assert current_value(tuned, "num_leaves") == 3
+    tuned = with_params(member, {"n_estimators": 2, "max_leaves": 3})
+    assert get_param(tuned, "num_leaves") == 3
     expected = booster("lightgbm", rounds=2, num_leaves=3)
     assert_allclose(fit_one(tuned, X, y).oof, fit_one(expected, X, y).oof)
 

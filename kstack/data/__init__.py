@@ -1,0 +1,1 @@
+"""What is being predicted: tables, column types, ids, targets and folds."""

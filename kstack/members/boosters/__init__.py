@@ -1,0 +1,158 @@
+"""One adapter for each gradient-boosting library, and the interface that they share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from kstack._typing import Subset, Table
+from kstack.members.early_stopping import Stopper
+from kstack.members.preprocessing import InputTags
+
+
+@dataclass(frozen=True)
+class Training:
+    """One call of a booster's ``fit``, on prepared tables and with classes numbered from 0."""
+
+    train: Subset
+    fit_params: dict[str, Any]
+    watched: Sequence[Subset] = ()
+    stopper: Stopper | None = None
+
+
+class Booster(ABC):
+    """The ways in which one library differs.
+
+    Each tuple of names lists synonyms, of which the library obeys the first that is set.
+    """
+
+    library: ClassVar[str]
+    seed_names: ClassVar[tuple[str, ...]]
+    round_names: ClassVar[tuple[str, ...]]
+    patience_names: ClassVar[tuple[str, ...]]
+    #: The fit parameter that takes a fitted model to carry on from.
+    warm_start_name: ClassVar[str] = "init_model"
+    #: Parameters and fit parameters that may name columns.
+    column_options: ClassVar[tuple[str, ...]] = ()
+    default_rounds: ClassVar[int] = 100
+    #: More synonyms.
+    synonyms: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    #: What must also be set for ``subsample`` to have any effect.
+    to_sample_rows: ClassVar[Mapping[str, Any]] = {}
+
+    def names_for(self, name: str) -> tuple[str, ...]:
+        """A parameter's synonyms, itself among them."""
+        known = (self.seed_names, self.round_names, *self.synonyms)
+        return next((names for names in known if name in names), (name,))
+
+    def params(self, estimator: Any) -> dict[str, Any]:
+        """The estimator's parameters."""
+        return dict(estimator.get_params())
+
+    def setting(self, estimator: Any, names: Sequence[str]) -> tuple[str, Any]:
+        """Which synonym the estimator sets, and to what; the last one and None if it sets none."""
+        params = self.params(estimator)
+        given = ((name, params[name]) for name in names if params.get(name) is not None)
+        return next(given, (names[-1], None))
+
+    def value(self, estimator: Any, name: str) -> Any:
+        """A parameter's value under any of its names, or None if it is unset."""
+        return self.setting(estimator, self.names_for(name))[1]
+
+    def clear(self, estimator: Any, names: Collection[str]) -> None:
+        """Unset parameters."""
+        if given := [name for name in self.params(estimator) if name in names]:
+            estimator.set_params(**dict.fromkeys(given))
+
+    def other_seeds(self, estimator: Any) -> dict[str, int]:
+        """The seeds that are set for single purposes, and that override the main one there."""
+        return {}
+
+    def ignored_params(self, estimator: Any) -> Collection[str]:
+        """Parameters that are often tuned, and that have no effect on this estimator."""
+        return ()
+
+    def depends_on_threads(self, estimator: Any) -> bool:
+        """Whether another thread count gives another model."""
+        return False
+
+    def global_threads(self, estimator: Any) -> int | None:
+        """The thread count that the estimator sets for the whole process, if it sets one."""
+        return None
+
+    def rounds(self, estimator: Any) -> int:
+        """The most rounds that the estimator trains for."""
+        return int(self.setting(estimator, self.round_names)[1] or self.default_rounds)
+
+    def patience(self, estimator: Any, fit_params: Mapping[str, Any]) -> int | None:
+        """The patience that the user's own parameters or callbacks ask for.
+
+        `fit` takes both out, since they would stop on the rows being predicted.
+        """
+        patience = self.setting(estimator, self.patience_names)[1]
+        return int(patience) if patience and patience > 0 else None
+
+    def stopper_options(self, estimator: Any, fit_params: Mapping[str, Any]) -> dict[str, Any]:
+        """The further arguments of `Stopper` that the user's parameters or callbacks set."""
+        return {}
+
+    def can_watch_two(self, estimator: Any) -> bool:
+        """Whether a fit can follow two sets of rows, and be stopped from outside."""
+        return True
+
+    def fix_rounds(self, estimator: Any, folds: Sequence[Mapping[str, Any]]) -> None:
+        """Set up a refit to train as the early-stopped ``folds`` did."""
+        rounds = round(sum(fold["rounds"] for fold in folds) / len(folds))
+        estimator.set_params(**{self.setting(estimator, self.round_names)[0]: rounds})
+
+    def info(self, estimator: Any) -> dict[str, Any]:
+        """What `fix_rounds` needs to know of a fitted estimator, beyond its best round."""
+        return {}
+
+    @abstractmethod
+    def why_cannot_stop(self, estimator: Any) -> str | None:
+        """Why kstack cannot stop the estimator early, if it cannot, and the cure."""
+
+    @abstractmethod
+    def gpus(self, estimator: Any) -> list[int] | None:
+        """The GPUs that the estimator names; none if any will do; None if it runs on the CPU."""
+
+    @abstractmethod
+    def kinds(self, estimator: Any, fit_params: Mapping[str, Any], stops: bool) -> Iterator[str]:
+        """The narrower entries of `numerics.VERSIONS` that the estimator's options fall under."""
+
+    @abstractmethod
+    def relabel(self, estimator: Any, codes: Mapping[Any, int | None]) -> None:
+        """Restate options about classes for ``codes``, where None is a class the fold lacks."""
+
+    @abstractmethod
+    def configure(self, estimator: Any, threads: int) -> None:
+        """Set the thread count, and silence the library unless the user asked it to talk."""
+
+    @abstractmethod
+    def input_tags(
+        self, estimator: Any, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
+    ) -> InputTags:
+        """What the library accepts in a table."""
+
+    @abstractmethod
+    def fit(self, estimator: Any, training: Training) -> None:
+        """Fit, passing each round's losses to the stopper if there is one."""
+
+    @abstractmethod
+    def predict(
+        self, estimator: Any, method: str, X: Table, rounds: int | None, threads: int
+    ) -> Any:
+        """Call ``method`` of the model as it was after ``rounds``, or at its end."""
+
+
+def count_present(codes: Mapping[Any, int | None]) -> int:
+    """How many of the classes given to `Booster.relabel` the fold has."""
+    return sum(code is not None for code in codes.values())
+
+
+def as_list(option: Any) -> list[Any]:
+    """The items of an option that takes None, one item or several."""
+    if option is None:
+        return []
+    return list(option) if isinstance(option, list | tuple | set) else [option]

@@ -1,0 +1,320 @@
+"""CatBoost."""
+
+import re
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+import catboost
+import numpy as np
+import pandas as pd
+from catboost.core import is_maximizable_metric
+
+from kstack._typing import Table
+from kstack.exceptions import KstackError
+from kstack.members.boosters import Booster, Training, as_list
+from kstack.members.early_stopping import Stopper
+from kstack.members.preprocessing import InputTags
+from kstack.messages import some
+
+_SPECIAL_COLUMNS = ("cat_features", "text_features", "embedding_features")
+_VERBOSITY = ("verbose", "silent", "verbose_eval", "logging_level")
+_STOPPING = (
+    *("early_stopping_rounds", "od_wait", "od_type", "od_pval"),
+    *("use_best_model", "best_model_min_trees"),
+)
+_DEFAULT_OD_WAIT = 20
+#: CatBoost picks the learning rate for these losses, unless one of these parameters is set.
+_AUTOMATIC_RATE_LOSSES = (None, "Logloss", "MultiClass", "RMSE")
+_FIXING_THE_RATE = ("eta", "l2_leaf_reg", "leaf_estimation_method", "leaf_estimation_iterations")
+
+Histories = Mapping[str, Mapping[str, Sequence[float]]]
+
+
+@dataclass
+class _Stop:
+    stopper: Stopper
+    #: The estimator's eval_metric or loss_function, if it sets either.
+    metric: Any
+    #: That metric's name in the histories, and the sign that makes it a loss.
+    name: str = ""
+    sign: int = 1
+
+    def after_iteration(self, info: Any) -> bool:
+        return not self.take(info.metrics, -1)
+
+    def take(self, histories: Histories, index: int) -> bool:
+        """Give the stopper one round's losses."""
+        watched = [histories[rows] for rows in sorted(histories) if rows != "learn"]
+        if not self.name:
+            self.name, maximised = _find_metric(self.metric, list(watched[0]))
+            self.sign = -1 if maximised else 1
+        return self.stopper.done([self.sign * metrics[self.name][index] for metrics in watched])
+
+
+def _find_metric(metric: Any, reported: Sequence[str]) -> tuple[str, bool]:
+    """A metric's name as CatBoost reports it, and whether it is maximised."""
+    if hasattr(metric, "is_max_optimal"):
+        return type(metric).__name__, metric.is_max_optimal()
+    wanted, options = _parse_metric(metric)
+    families = (wanted,) if metric else ("Logloss", "MultiClass", "RMSE")
+    candidates = next(
+        found
+        for family in families
+        if (found := [name for name in reported if _parse_metric(name)[0] == family])
+    )
+    # CatBoost respells the options, and may report one metric under several settings of them.
+    name = min(candidates, key=lambda name: len(_parse_metric(name)[1] ^ options))
+    # CatBoost's own test fails on the multiclass kinds of AUC.
+    return name, name.startswith("AUC") or is_maximizable_metric(name)
+
+
+def _parse_metric(metric: Any) -> tuple[str, set[tuple[str, Any]]]:
+    """The name and the options in a text like ``Quantile:alpha=0.9``."""
+    name, _, rest = str(metric).partition(":")
+    options: set[tuple[str, Any]] = set()
+    for option, value in re.findall(r"(\w+)=([^;]*)", rest.lower()):
+        with suppress(ValueError):
+            value = float(value)
+        options.add((option, value))
+    return name, options
+
+
+def _named(option: str, given: Any, columns: Sequence[Hashable]) -> list[Hashable]:
+    """The columns that an option lists, by name or by position."""
+    listed = [] if given is None else list(given)
+    known = {*columns, *range(len(columns))}
+    if unknown := [one for one in listed if one not in known]:
+        raise KstackError(f"{option} lists {some(unknown)}, which is not among its features.")
+    return [one if isinstance(one, str) else columns[one] for one in listed]
+
+
+def _undo_shrinkage(estimator: Any, rounds: int) -> Any:
+    """The model, or a copy, whose first ``rounds`` trees are as they were after that round.
+
+    With a ``model_shrink_rate``, each round scales down the bias and all the trees before it.
+    Monotone constraints, ``langevin`` and ``posterior_sampling`` set such a rate by default.
+    """
+    used = estimator.get_all_params()
+    rate, later = used.get("model_shrink_rate"), np.arange(rounds, estimator.tree_count_)
+    if not rate:
+        return estimator
+    if used["model_shrink_mode"] == "Constant":
+        shrinkage = (1 - rate * used["learning_rate"]) ** len(later)
+    else:
+        shrinkage = float(np.prod(1 - rate / later))
+    scale, bias = estimator.get_scale_and_bias()
+    rescaled = estimator.copy()
+    rescaled.set_scale_and_bias(scale / shrinkage, (np.atleast_1d(bias) / shrinkage).tolist())
+    return rescaled
+
+
+class CatBoost(Booster):
+    library = "catboost"
+    seed_names = ("random_state", "random_seed")
+    round_names = ("n_estimators", "num_boost_round", "num_trees", "iterations")
+    patience_names = ("early_stopping_rounds", "od_wait")
+    default_rounds = 1000
+    synonyms = (
+        ("eta", "learning_rate"),
+        ("max_depth", "depth"),
+        ("reg_lambda", "l2_leaf_reg"),
+        ("colsample_bylevel", "rsm"),
+        ("max_bin", "border_count"),
+        ("min_child_samples", "min_data_in_leaf"),
+        ("num_leaves", "max_leaves"),
+        ("objective", "loss_function"),
+        ("custom_loss", "custom_metric"),
+    )
+
+    def clear(self, estimator: Any, names: Collection[str]) -> None:
+        # CatBoost rejects None as a value, so the estimator is built again without them.
+        kept = {name: value for name, value in self.params(estimator).items() if name not in names}
+        catboost.CatBoost.__init__(estimator, kept)
+
+    def gpus(self, estimator: Any) -> list[int] | None:
+        params = self.params(estimator)
+        if params.get("task_type") != "GPU":
+            return None
+        # As in "0:2-3" or [0, 1]. "-1" leaves the choice open.
+        spans = re.findall(r"(?<![-\d])(\d+)(?:-(\d+))?", str(params.get("devices")))
+        return [k for low, high in spans for k in range(int(low), int(high or low) + 1)]
+
+    def patience(self, estimator: Any, fit_params: Mapping[str, Any]) -> int | None:
+        params = self.params(estimator)
+        if params.get("eval_fraction"):
+            return None  # It sets training rows aside and stops by itself.
+        detects = params.get("od_type") == "Iter" or params.get("od_pval")
+        if detects and self.setting(estimator, self.patience_names)[1] is None:
+            return _DEFAULT_OD_WAIT
+        return super().patience(estimator, fit_params)
+
+    def stopper_options(self, estimator: Any, fit_params: Mapping[str, Any]) -> dict[str, Any]:
+        given = {**self.params(estimator), **fit_params}
+        least = inf if given.get("use_best_model") is False else given.get("best_model_min_trees")
+        return {"min_rounds": least} if least and least > 1 else {}
+
+    def why_cannot_stop(self, estimator: Any) -> str | None:
+        if not self.params(estimator).get("eval_fraction"):
+            return None
+        return "It has an eval_fraction of its own. Leave out that, or early_stopping=."
+
+    def can_watch_two(self, estimator: Any) -> bool:
+        return self.params(estimator).get("task_type") != "GPU"
+
+    def fix_rounds(self, estimator: Any, folds: Sequence[Mapping[str, Any]]) -> None:
+        super().fix_rounds(estimator, folds)
+        # The automatic learning rate follows the round count, which has just changed.
+        if self.value(estimator, "eta") is None:
+            estimator.set_params(learning_rate=np.mean([fold["learning_rate"] for fold in folds]))
+
+    def info(self, estimator: Any) -> dict[str, Any]:
+        return {"learning_rate": float(estimator.learning_rate_)}
+
+    def kinds(self, estimator: Any, fit_params: Mapping[str, Any], stops: bool) -> Iterator[str]:
+        given = {**self.params(estimator), **fit_params}
+        if (names := list(given.get("class_names", ()))) != sorted(names):
+            yield "catboost's class order"
+        start = given.get("init_model")
+        if isinstance(start, catboost.CatBoost) or (stops and start is not None):
+            yield "warm starts"
+        detector = given.get("od_type") or given.get("od_pval")
+        if given.get("eval_fraction") and (detector or "use_best_model" in given):
+            yield "stopping options"
+        if not stops:
+            return
+        if (
+            detector
+            or (given.get("metric_period") or 1) > 1
+            or self.stopper_options(estimator, fit_params)
+            or self._reports_variants_of_its_metric(estimator)
+        ):
+            yield "stopping options"
+        fixed_rate = any(self.value(estimator, name) is not None for name in _FIXING_THE_RATE)
+        if not fixed_rate and self.value(estimator, "loss_function") in _AUTOMATIC_RATE_LOSSES:
+            yield "catboost's automatic learning rate"
+        constraints = given.get("monotone_constraints")
+        shrinks_by_default = (
+            given.get("langevin", given.get("diffusion_temperature"))
+            or (isinstance(constraints, Mapping) and any(constraints.values()))
+            or (not isinstance(constraints, Mapping) and "1" in str(constraints))
+        )
+        if given.get("posterior_sampling") or given.get("model_shrink_rate", shrinks_by_default):
+            yield "catboost's model shrinkage"
+
+    def relabel(self, estimator: Any, codes: Mapping[Any, int | None]) -> None:
+        params = self.params(estimator)
+        labels = list(params.get("class_names", sorted(codes)))
+        present = [label for label in codes if codes[label] is not None]
+        if unlisted := [label for label in present if label not in labels]:
+            raise KstackError(f"Its class_names lack the target's labels {some(unlisted)}.")
+        self.clear(estimator, ("class_names", "class_weights", "classes_count"))
+        if "class_names" in params:
+            present.sort(key=labels.index)
+            estimator.set_params(class_names=[codes[label] for label in present])
+        else:
+            present.sort(key=lambda label: codes[label] or 0)
+        weights = params.get("class_weights")
+        if weights is None:
+            return
+        if not isinstance(weights, Mapping):
+            if len(weights) != len(labels):
+                raise KstackError(f"Its class_weights must hold one for each of {some(labels)}.")
+            weights = dict(zip(labels, weights, strict=True))
+        elif unknown := [label for label in weights if label not in {*codes, *labels}]:
+            raise KeyError(unknown[0])
+        estimator.set_params(class_weights=[weights.get(label, 1.0) for label in present])
+
+    def configure(self, estimator: Any, threads: int) -> None:
+        params = self.params(estimator)
+        writes = params.get("allow_writing_files", "train_dir" in params)
+        estimator.set_params(thread_count=threads, allow_writing_files=writes)
+        talks = params.get("verbose") or params.get("verbose_eval") or params.get("silent") is False
+        if not talks and "logging_level" not in params:
+            self.clear(estimator, _VERBOSITY)
+            estimator.set_params(logging_level="Silent")
+
+    def input_tags(
+        self, estimator: Any, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
+    ) -> InputTags:
+        given = {**self.params(estimator), **fit_params}
+        categorical, text, embeddings = (
+            _named(option, given.get(option), columns) for option in _SPECIAL_COLUMNS
+        )
+        untouched = [*text, *embeddings]
+        return InputTags(
+            "string", True, infinities=True, categorical=categorical, untouched=untouched
+        )
+
+    def fit(self, estimator: Any, training: Training) -> None:
+        params, stopper = self.params(estimator), training.stopper
+        given = {**params, **training.fit_params}
+        special = {name: given.get(name) for name in _SPECIAL_COLUMNS}
+        if isinstance(X := training.train.X, pd.DataFrame):
+            special["cat_features"] = [name for name in X.columns if X[name].dtype == "category"]
+        parts = [training.train, *training.watched]
+        labels = np.sort(getattr(given.get("init_model"), "classes_", ()))
+        if len(labels) and len(labels) == len(np.unique(training.train.y)):
+            # CatBoost carries on only from a model with the same labels.
+            parts = [part._replace(y=labels[part.y]) for part in parts]
+        threads = params["thread_count"]
+        train, *watched = (
+            catboost.Pool(part.X, part.y, weight=part.weights, thread_count=threads, **special)
+            for part in parts
+        )
+
+        # One fold must not resume from the snapshot of another.
+        dropped = [*_SPECIAL_COLUMNS, "save_snapshot"]
+        if not params.get("eval_fraction"):
+            dropped += _STOPPING
+        if stopper:
+            dropped.append("metric_period")  # Every round must be scored.
+        options = {
+            name: value for name, value in training.fit_params.items() if name not in dropped
+        }
+        self.clear(estimator, [*dropped, *(_VERBOSITY if options.keys() & _VERBOSITY else ())])
+        if not stopper:
+            estimator.fit(train, **options)
+            return
+
+        # The automatic learning rate depends on use_best_model. Every tree is kept all the same,
+        # so that any round can be asked for.
+        estimator.set_params(
+            use_best_model=given.get("use_best_model") is not False,
+            best_model_min_trees=self.rounds(estimator),
+        )
+        stop = _Stop(stopper, params.get("eval_metric") or self.value(estimator, "loss_function"))
+        if self.can_watch_two(estimator):
+            options["callbacks"] = [stop, *(options.get("callbacks") or ())]
+            estimator.fit(train, eval_set=watched, **options)
+        else:
+            estimator.fit(
+                train, eval_set=watched, early_stopping_rounds=stopper.patience, **options
+            )
+            histories = estimator.get_evals_result()
+            for index in range(max(map(len, histories["validation"].values()))):
+                stop.take(histories, index)
+        stopper.start = estimator.tree_count_ - stopper.rounds
+
+    def predict(
+        self, estimator: Any, method: str, X: Table, rounds: int | None, threads: int
+    ) -> Any:
+        model = _undo_shrinkage(estimator, rounds) if rounds else estimator
+        predicted = getattr(model, method)(X, ntree_end=rounds or 0, thread_count=threads)
+        with_variance = self.value(estimator, "loss_function") == "RMSEWithUncertainty"
+        return predicted[:, 0] if with_variance else predicted
+
+    def _reports_variants_of_its_metric(self, estimator: Any) -> bool:
+        """Whether the stopping metric is also reported with other options, or without weights."""
+        loss = self.value(estimator, "loss_function")
+        metric = self.value(estimator, "eval_metric") or loss
+        families = {_parse_metric(metric)[0]} if metric else {"Logloss", "MultiClass", "RMSE"}
+        others = as_list(self.value(estimator, "custom_metric"))
+        if loss != metric:
+            others.append(loss)
+        return any(_parse_metric(other)[0] in families for other in others)
+
+
+ADAPTER = CatBoost()

@@ -1,0 +1,137 @@
+"""A combiner as a member of a level."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from kstack._typing import Array, Kind, Rows
+from kstack.combiners.base import Combiner, CombinerContext, MemberArrays
+from kstack.data.dataset import join_targets
+from kstack.data.folds import Folds
+from kstack.exceptions import KstackError
+from kstack.members.base import Fold, FoldResult, Inputs, LevelData, Member, Prepared
+from kstack.scoring.kinds import to_log
+from kstack.scoring.predictions import Predictions, common_rows, normalize_rows
+
+
+@dataclass(frozen=True)
+class CombinerMember(Member):
+    """Gives a combiner the predictions of the level below."""
+
+    combiner: Combiner
+
+    def prepare(self, level: LevelData) -> list["PreparedCombiner"]:
+        dataset = level.dataset
+        if not level.below:
+            raise KstackError(
+                f"{type(self.combiner).__name__} combines the members of a lower level, and level "
+                "1 has none. Put it in a level above."
+            )
+        names = [member.name for member in level.below]
+        prepared = []
+        for number, target in enumerate(dataset.targets):
+            context = CombinerContext(
+                target=replace(target, name="", y=target.y[:0]),
+                kinds=[member.kind for member in level.below],
+                thresholds=[member.threshold for member in level.below],
+                log=dataset.metric.log,
+            )
+            prepared.append(
+                PreparedCombiner(
+                    spec=self.combiner.bound(context, names, dataset.metric),
+                    X=self.table(level.train, number),
+                    X_test=None if level.test is None else self.table(level.test, number),
+                    target=target,
+                    weights=dataset.weights,
+                    log=dataset.metric.log,
+                    refit=level.folds.forward and level.predicts,
+                )
+            )
+        return prepared
+
+    def table(self, inputs: Inputs, target: int) -> MemberArrays:
+        return MemberArrays(inputs.arrays(target))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PreparedCombiner(Prepared):
+    """A combiner on one target."""
+
+    spec: Combiner
+    X: MemberArrays
+    X_test: MemberArrays | None = None
+
+    worth_a_process = False
+
+    def fit(self, fold: Fold) -> FoldResult:
+        combiner = copy.copy(self.spec)
+        combiner.fit_panel(fold.X, fold.y, fold.sample_weight)
+        model = FittedCombiner(combiner, self.log)
+        valid = model(fold.X_valid)
+        test = valid[:0] if fold.X_test is None else model(fold.X_test)
+        kind, threshold = combiner.output()
+        info = {"weights": combiner.weights_.tolist()}
+        return FoldResult(valid, test, kind, threshold, info, model=model)
+
+    def expected_kind(self) -> Kind:
+        return self.spec.output()[0]
+
+    def take(self, rows: Rows) -> MemberArrays:
+        return self.X.only(rows)
+
+    def key_data(self) -> Sequence[object]:
+        return [*self.X.arrays, *(() if self.X_test is None else self.X_test.arrays)]
+
+    def numerics(self, train: Rows, valid: Rows) -> Iterable[str]:
+        return self.spec.numerics()
+
+    def is_valid_result(self, result: FoldResult, n_valid: int) -> bool:
+        has_all_weights = len(result.info.get("weights", ())) == len(self.X)
+        return has_all_weights and super().is_valid_result(result, n_valid)
+
+    def cost(self, n_rows: int) -> float:
+        return 2e-3 + 4e-8 * n_rows * len(self.X) * float(self.target.n_outputs**1.5)
+
+
+@dataclass(frozen=True)
+class FittedCombiner:
+    """A kept model: it predicts on the scale that the member learns on."""
+
+    combiner: Combiner
+    log: bool
+
+    def __call__(self, members: MemberArrays) -> Array:
+        combined = self.combiner.predict_panel(members)
+        return to_log(combined) if self.log else combined
+
+
+def blend(members: Sequence[Predictions], combiner: Combiner) -> Predictions:
+    """A blend of the rows that all members cover, fitted on those same rows.
+
+    That suits only a combiner with a few weights, which need no folds of their own.
+    """
+    dataset, rows = members[0].dataset, np.flatnonzero(common_rows(members))
+    folds = Folds(((rows, rows),), dataset.n_rows)
+    # Trials of one member share its name.
+    below = [replace(member, name=str(k), test=None) for k, member in enumerate(members)]
+    level = LevelData(dataset, folds, below)
+    results = [
+        prepared.fit(Fold(source=prepared, train=rows, valid=rows, index=0))
+        for prepared in CombinerMember(combiner).prepare(level)
+    ]
+    oof = join_targets([folds.out_of_fold([result.valid]) for result in results])
+    oof, kind = np.expm1(oof) if dataset.metric.log else oof, results[0].kind
+    weights = np.mean([result.info["weights"] for result in results], axis=0)
+    return Predictions(
+        name="blend",
+        oof=normalize_rows(oof, kind, dataset),
+        test=None,
+        kind=kind,
+        dataset=dataset,
+        folds=folds,
+        source="fitted",
+        weights=pd.Series(weights, [member.name for member in members]),
+    )

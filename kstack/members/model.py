@@ -1,0 +1,347 @@
+"""`Model`: an estimator with the options that say how the stack fits it, and their checks."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.compose import TransformedTargetRegressor
+
+from kstack._typing import Array, Table
+from kstack.data.dataset import Dataset
+from kstack.data.tables import (
+    align,
+    as_table,
+    column_for,
+    column_named,
+    names_in,
+    parsing_like,
+    select,
+    without,
+)
+from kstack.exceptions import KstackError
+from kstack.members.base import Inputs, LevelData, Member
+from kstack.members.estimator import (
+    EstimatorSpec,
+    PreparedEstimator,
+    ResponseMethod,
+    by_own_names,
+    is_per_row,
+    takes_raw_table,
+)
+from kstack.members.extra_rows import (
+    Ties,
+    find_contemporaries,
+    find_copies,
+    find_group_members,
+    usable_with,
+)
+from kstack.members.introspection import booster_for, clone, iter_estimators, last_step, package_of
+from kstack.members.preprocessing import refuse_collections
+from kstack.messages import count, some
+from kstack.scoring.metrics import takes_weights
+
+_OWN_VALIDATION = ("eval_set", "eval_X", "X_val", "early_stopping_rounds")
+_OFFSETS = ("init_score", "base_margin", "baseline")
+
+
+@dataclass(frozen=True, eq=False)
+class Model(Member):
+    """An estimator with options. A bare estimator in a level means ``Model(estimator)``.
+
+    Parameters
+    ----------
+    estimator : object with ``fit`` and one of ``predict_proba``, ``decision_function``, ``predict``
+        It is copied for each fit and never changed.
+    features : list, optional
+        The columns that it sees: names, or positions in a matrix. Above level 1, a member's
+        name stands for all of that member's columns.
+    data : (X, X_test), optional
+        Its own tables, in place of the stack's. Rows join by id where the tables have the id
+        column, and otherwise by position.
+    extra_rows : (X, y), optional
+        Rows that join each training part with weight 1, and are never scored. A fold goes
+        without those that repeat its validation rows, or that belong to their groups.
+    seeds : int, default=1
+        How many seeds to average, counting up from the estimator's own or else the stack's.
+    early_stopping : int, optional
+        Patience in rounds, for XGBoost, LightGBM or CatBoost, bare or at the end of a pipeline.
+        By default it is the booster's own ``early_stopping_rounds``, if it has one.
+    refit : bool, optional
+        Whether test rows are predicted by a fit on all rows, instead of by the mean of the fold
+        models. By default, only when the splits run forward in time.
+    log_target : bool, optional
+        Whether it learns ``log1p`` of the target. By default, only under ``rmsle``, and not if
+        it is a ``TransformedTargetRegressor``. Predictions are in the original units either way.
+    fit_params : dict, optional
+        Passed to ``fit``. A value with one entry for each training row is cut to the fold.
+        In a pipeline, a name without ``step__`` goes to the last step.
+    """
+
+    estimator: Any
+    _: KW_ONLY
+    features: Sequence[Hashable] | None = None
+    data: tuple[Any, Any] | None = field(default=None, repr=False)
+    extra_rows: tuple[Any, Any] | None = field(default=None, repr=False)
+    seeds: int = 1
+    early_stopping: int | None = None
+    refit: bool | None = None
+    log_target: bool | None = None
+    fit_params: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.estimator, type):
+            name = self.estimator.__name__
+            raise KstackError(f"{name} is a class. Pass an instance: {name}().")
+        if not hasattr(self.estimator, "fit"):
+            raise KstackError(
+                f"A member needs fit and predict methods, and {type(self.estimator).__name__} "
+                "has no fit. Pass an estimator, a Model or a combiner."
+            )
+        for part in iter_estimators(self.estimator):
+            if (package_of(part), type(part).__name__) == ("catboost", "CatBoost"):
+                raise KstackError(
+                    "catboost.CatBoost(params) is neither a classifier nor a regressor. Use "
+                    "CatBoostClassifier(**params) or CatBoostRegressor(**params)."
+                )
+        for option in ("refit", "log_target"):
+            if (value := getattr(self, option)) not in (None, True, False):
+                raise KstackError(f"{option}={value!r} must be True, False or None.")
+        if not _is_count(self.seeds):
+            raise KstackError(f"seeds={self.seeds!r} must be how many seeds to average, such as 3.")
+        if self.early_stopping is not None and not _is_count(self.early_stopping):
+            raise KstackError(
+                f"early_stopping={self.early_stopping!r} must be a patience in rounds, such as 100."
+            )
+        for option, form in (("data", "(X, X_test)"), ("extra_rows", "(X, y)")):
+            pair = getattr(self, option)
+            if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
+                raise KstackError(f"{option}= takes a pair: {form}.")
+        if self.features is not None:
+            if not isinstance(self.features, Iterable):
+                raise KstackError(
+                    f"features= takes a list of columns, not {type(self.features).__name__!r}. "
+                    "To pick or make columns with a function, start a pipeline with "
+                    "FunctionTransformer(function)."
+                )
+            # A copy, since a notebook goes on to edit the list that it passed.
+            features = [self.features] if isinstance(self.features, str) else list(self.features)
+            if not features or len(set(features)) < len(features):
+                raise KstackError("features= must name at least one column, and each only once.")
+            object.__setattr__(self, "features", features)
+
+    def prepare(self, level: LevelData) -> list[PreparedEstimator]:
+        """Check the model against a level's data. `Stack` calls this."""
+        dataset, folds = level.dataset, level.folds
+        spec = EstimatorSpec(clone(self.estimator), dict(self.fit_params or {}), patience_of(self))
+        _check_task(spec.estimator, dataset)
+        _check_fit_params(self, dataset)
+        own, own_test = (None, None) if self.data is None else dataset.own_tables(*self.data)
+        log = _learns_log(self, dataset)
+        refit = folds.forward if self.refit is None else self.refit
+
+        prepared = []
+        for number, target in enumerate(dataset.targets):
+            X = self.table(level.train, number, own)
+            X_test = None if level.test is None else self.table(level.test, number, own_test)
+            _check_columns(self, X, level)
+            extra, ties = _extra_rows(self, level, X, own, number, log)
+            # Ties are part of the cache key, so they are left out where they change no fit.
+            if not spec.patience and not _leaves_out_rows(ties, level):
+                ties = ()
+            prepared.append(
+                PreparedEstimator(
+                    spec=spec,
+                    X=X,
+                    X_test=X_test,
+                    target=target,
+                    weights=dataset.weights,
+                    log=log,
+                    n_seeds=self.seeds,
+                    refit=refit and level.predicts,
+                    extra=extra,
+                    extra_ties=ties,
+                    groups=dataset.groups if spec.patience else None,
+                    forward=folds.forward,
+                    times=folds.times,
+                )
+            )
+        return prepared
+
+    def table(self, inputs: Inputs, target: int, own: Table | None = None) -> Table:
+        """The table that the model sees for one target. ``own`` is that of ``data=``."""
+        log = inputs.dataset.metric.log and self.log_target is not False
+        return inputs.table(target, log=log, features=self.features, X=own)
+
+    def why_cannot_predict(self) -> str | None:
+        return "it has its own data=" if self.data else None
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def patience_of(model: Model) -> int | None:
+    """The patience in rounds, if the member is stopped early."""
+    last = last_step(model.estimator)
+    booster = booster_for(last)
+    patience = model.early_stopping or (
+        booster.patience(last, by_own_names(model.fit_params)) if booster else None
+    )
+    if patience and booster is None:
+        raise KstackError(
+            "early_stopping= is for XGBoost, LightGBM and CatBoost, bare or as a pipeline's last "
+            f"step, and this is {type(last).__name__}. Use its own options instead."
+        )
+    if patience and booster and (reason := booster.why_cannot_stop(last)):
+        raise KstackError(f"It cannot be stopped early. {reason}")
+    return patience
+
+
+def _check_columns(model: Model, X: Table, level: LevelData) -> None:
+    if X.shape[1] == 0:
+        raise KstackError("It has no features: the table holds only the target and the id.")
+    sees_stacks_features = model.data is None and (level.passthrough or not level.below)
+    for name, reason in level.dataset.shift.unusable.items():
+        if sees_stacks_features and (model.features is None or name in model.features):
+            raise KstackError(
+                f"Column {name!r} {reason}, so the score would not hold for the test rows. "
+                "Put the column right, drop it from both tables, or leave it out with "
+                "Model(..., features=[...])."
+            )
+    if takes_raw_table(model.estimator) or not isinstance(X, pd.DataFrame):
+        return
+    booster, fit_params = booster_for(model.estimator), by_own_names(model.fit_params)
+    input_tags = (
+        booster.input_tags(model.estimator, list(X.columns), fit_params) if booster else None
+    )
+    refuse_collections(X, input_tags.untouched if input_tags else ())
+
+
+def _check_task(estimator: Any, dataset: Dataset) -> None:
+    last, target = last_step(estimator), dataset.targets[0]
+    classifies = ResponseMethod.of(last, target).classifies
+    if classifies and target.classes is None:
+        raise KstackError(
+            f"{type(last).__name__} is a classifier, and {target.name!r} is read as regression. "
+            "Use a regressor, or give the stack task='multiclass' or a classification metric."
+        )
+    if not classifies and target.task == "multiclass":
+        raise KstackError(
+            f"{type(last).__name__} is a regressor, and {target.name!r} is read as "
+            f"{len(target.labels)} classes. Use a classifier, or give the stack task='regression'."
+        )
+
+
+def _check_fit_params(model: Model, dataset: Dataset) -> None:
+    given = by_own_names(model.fit_params)
+    last = last_step(model.estimator)
+    if own := [name for name in _OWN_VALIDATION if name in given]:
+        raise KstackError(
+            f"fit_params has {some(own)}. Stopping on rows that are also scored flatters the "
+            "score, so kstack picks them itself: use Model(..., early_stopping=100)."
+        )
+    if offsets := [name for name in _OFFSETS if name in given]:
+        raise KstackError(
+            f"fit_params has {some(offsets)}, which would be missing from its predictions. Give it "
+            "that as a feature, or fit it in your own loop and use add_predictions()."
+        )
+    # A wrapper hands its weights on by a name that a pipeline inside it does not take.
+    needs_weights = dataset.weights is not None and "sample_weight" not in given
+    if needs_weights and (takes_raw_table(last) or not takes_weights(last.fit)):
+        raise KstackError(
+            f"The stack has sample weights, and {type(last).__name__}.fit does not take them. To "
+            "fit it unweighted, use Model(..., fit_params={'sample_weight': None})."
+        )
+    per_row = [
+        name
+        for name, value in (model.fit_params or {}).items()
+        if is_per_row(value, dataset.n_rows)
+    ]
+    if model.extra_rows is not None and set(per_row) - {"sample_weight"}:
+        raise KstackError(f"fit_params has {some(per_row)} for each row, but not for extra_rows.")
+
+
+def _learns_log(model: Model, dataset: Dataset) -> bool:
+    if model.log_target is None:
+        transforms = any(
+            isinstance(p, TransformedTargetRegressor) for p in iter_estimators(model.estimator)
+        )
+        return dataset.metric.log and not transforms
+    if model.log_target and (
+        dataset.task != "regression" or min(target.y.min() for target in dataset.targets) <= -1
+    ):
+        raise KstackError("log_target=True needs a regression target that stays above -1.")
+    return model.log_target
+
+
+def _leaves_out_rows(ties: Sequence[Ties], level: LevelData) -> bool:
+    """Whether any split goes without some of the extra rows."""
+    return any(
+        not usable_with(train, [tie], len(tie[1])).all()
+        for tie in ties
+        for train, _ in level.folds.splits
+    )
+
+
+def _extra_rows(
+    model: Model,
+    level: LevelData,
+    like: Table,
+    own: Table | None,
+    number: int,
+    log: bool,
+) -> tuple[tuple[Table, Array] | None, Sequence[Ties]]:
+    """The extra rows as the member sees them, and their ties to the training rows."""
+    if model.extra_rows is None:
+        return None, ()
+    if level.below:
+        raise KstackError("extra_rows= is for level 1: the level below has not predicted them.")
+    dataset, (source, y) = level.dataset, model.extra_rows
+    target, where = dataset.targets[number], "extra_rows"
+    whole = level.train.table(number, X=own)
+    # A member's own tables need not have the stack's types under the same names.
+    types = dataset.types if own is None else replace(dataset.types, columns={})
+    table = as_table(source, where, parsing_like(whole, types, names_in(dataset.ids.name)))
+    X = unselected = without(table, dataset.reserved, dataset.X)
+    if dataset.id_parts and own is None and dataset.uses_id_parts(model.features):
+        ids = pd.Index(column_for(table, dataset.ids.name, "id", where))
+        X = pd.concat([X, dataset.id_parts.table(ids)], axis=1)
+    if model.features is not None and not isinstance(X, pd.DataFrame):
+        X = select(X, model.features)
+    if isinstance(y, pd.DataFrame) and (y := column_named(y, target.name)) is None:
+        raise KstackError(f"The y of extra_rows lacks the column {target.name!r}.")
+    y = np.asarray(y)[:, number] if np.shape(y)[1:] == (len(dataset.targets),) else y
+    if np.shape(y) != (X.shape[0],):
+        raise KstackError(
+            f"extra_rows has {count(X.shape[0], 'row')} and a y of shape {np.shape(y)}."
+        )
+    y = target.encode(pd.Series(np.asarray(y)), "The y of extra_rows")
+    if log and y.min() <= -1:
+        raise KstackError("The y of extra_rows goes below -1, so it has no logarithm.")
+    X = align(X, like, types, where)
+    ties = find_copies(whole, unselected, like, X, types)
+    groups, names = dataset.groups, dataset.group_names
+    if groups is not None and names is not None:
+        column = _extra_column(table, names.name, dataset)
+        if column is not None:
+            ties += find_group_members(groups, names, column)
+    if dataset.time is not None and level.folds.forward:
+        column = _extra_column(table, dataset.time.name, dataset)
+        if column is not None:
+            like = dataset.time.to_frame()
+            times = align(column.to_frame(dataset.time.name), like, dataset.types, where)
+            ties += find_contemporaries(dataset.time, times.iloc[:, 0])
+    return (X, y), ties
+
+
+def _extra_column(table: Table, name: Hashable, dataset: Dataset) -> pd.Series | None:
+    """A column of the extra rows, or a part of their ids."""
+    if name is None:
+        return None
+    if dataset.id_parts and name in dataset.id_parts.names:
+        ids = column_named(table, dataset.ids.name)
+        return None if ids is None else dataset.id_parts.table(pd.Index(ids))[name]
+    return column_named(table, name)

@@ -1,1 +1,0 @@
-"""What is being predicted: tables, ids, target, folds, metrics and predictions."""

@@ -1,0 +1,1 @@
+"""Metrics, decision thresholds, and `Predictions` with their scores."""

@@ -1,0 +1,183 @@
+"""The arithmetic of the built-in metrics.
+
+Each takes the truth (class codes or values), the prediction and optional weights. They equal
+scikit-learn's, without its input checks, which would take most of a cached run's time.
+A score that the rows leave undefined, such as the AUC of one class, is NaN.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kstack._typing import Array
+
+
+class Confusion(NamedTuple):
+    """All that the metrics of labels need of a confusion table, in space linear in the classes.
+
+    The last axis runs over the classes. Any leading axes hold several tables.
+    """
+
+    true: Array
+    predicted: Array
+    correct: Array
+    #: The sum of squared distances between true and predicted class codes, with no class axis.
+    squared_error: Any
+
+
+Formula = Callable[[Array, Array, Array | None], float]
+TableFormula = Callable[[Confusion], Any]
+
+
+def _mean(values: Array, weights: Array | None) -> float:
+    return float(values.mean() if weights is None else values @ weights / weights.sum())
+
+
+def _positives_above(positive: Array, score: Array, weights: Array | None) -> tuple[Array, Array]:
+    """The weight of true and of false positives at each distinct score, from the highest down."""
+    order = np.argsort(score)[::-1]
+    ends = np.append(np.flatnonzero(np.diff(score[order])), len(order) - 1)
+    if weights is None:
+        true = np.cumsum(positive[order])[ends].astype(float)
+        return true, ends + 1 - true
+    return np.cumsum((weights * positive)[order])[ends], np.cumsum((weights * ~positive)[order])[
+        ends
+    ]
+
+
+def _one_against_rest(formula: Formula) -> Formula:
+    """Extend a binary formula to the mean over the classes that are present."""
+
+    def extended(y: Array, score: Array, weights: Array | None) -> float:
+        if score.ndim == 1:
+            return formula(y == 1, score, weights)
+        return float(
+            np.mean([formula(y == k, score[:, k], weights) for k in np.flatnonzero(np.bincount(y))])
+        )
+
+    return extended
+
+
+@_one_against_rest
+def auc(positive: Array, score: Array, weights: Array | None) -> float:
+    if weights is None:
+        # Sorting values is several times faster than sorting their positions.
+        high, low = np.sort(score.compress(positive)), np.sort(score.compress(~positive))
+        below = low.searchsorted(high)
+        tied = np.concatenate([low, np.full(1, np.nan, np.float32)]).take(below) == high
+        beaten = 2 * below.sum() + (low.searchsorted(high[tied], "right") - below[tied]).sum()
+        return float(beaten / np.float64(2 * len(high) * len(low)))
+    true, false = _positives_above(positive, score, weights)
+    return float(np.trapezoid(np.append(0, true), np.append(0, false)) / (true[-1] * false[-1]))
+
+
+@_one_against_rest
+def average_precision(positive: Array, score: Array, weights: Array | None) -> float:
+    true, false = _positives_above(positive, score, weights)
+    precision = np.nan_to_num(true / (true + false))
+    return float(np.diff(true, prepend=0) @ precision / true[-1])
+
+
+def gini(y: Array, score: Array, weights: Array | None) -> float:
+    """The normalised Gini coefficient of amounts, which for classes is 2 AUC - 1."""
+    if y.dtype.kind != "f":
+        return 2 * auc(y, score, weights) - 1
+    if np.ptp(y) == 0:
+        return np.nan
+    weights = np.ones(len(y)) if weights is None else weights
+    deviations = weights * (y - _mean(y, weights))
+    return float(deviations @ _ranks(score, weights) / (deviations @ _ranks(y, weights)))
+
+
+def _ranks(values: Array, weights: Array) -> Array:
+    """The weight of the rows below each value, plus half that of its ties."""
+    codes = np.unique(values, return_inverse=True)[1]
+    tied = np.bincount(codes, weights)
+    return np.asarray((tied.cumsum() - tied / 2)[codes])
+
+
+def logloss(y: Array, probability: Array, weights: Array | None) -> float:
+    if probability.ndim == 1:
+        right = np.where(y == 1, probability, 1 - probability)
+    else:
+        right = probability[np.arange(len(y)), y]
+    eps = np.finfo(np.float64).eps
+    return -_mean(np.log(np.clip(right, eps, 1 - eps)), weights)
+
+
+def _confusion(y: Array, label: Array, weights: Array | None) -> Confusion:
+    size = max(y.max(), label.max(), 1) + 1
+    weights = np.ones(len(y)) if weights is None else weights
+    return Confusion(
+        true=np.bincount(y, weights, size),
+        predicted=np.bincount(label, weights, size),
+        correct=np.bincount(y, weights * (y == label), size),
+        squared_error=weights @ (y - label) ** 2,
+    )
+
+
+def on_labels(of_table: TableFormula) -> Formula:
+    """The formula that builds one confusion table and applies ``of_table``."""
+    return lambda y, label, weights: float(of_table(_confusion(y, label, weights)))
+
+
+def _mean_of_defined(values: Array) -> Any:
+    return np.nansum(values, axis=-1) / (~np.isnan(values)).sum(axis=-1)
+
+
+def accuracy(table: Confusion) -> Any:
+    return table.correct.sum(axis=-1) / table.true.sum()
+
+
+def balanced_accuracy(table: Confusion) -> Any:
+    return _mean_of_defined(table.correct / table.true)
+
+
+def _f1_by_class(table: Confusion) -> Any:
+    return 2 * table.correct / (table.predicted + table.true)
+
+
+def f1(table: Confusion) -> Any:
+    return np.nan_to_num(_f1_by_class(table)[..., 1])
+
+
+def macro_f1(table: Confusion) -> Any:
+    return _mean_of_defined(_f1_by_class(table))
+
+
+def mcc(table: Confusion) -> Any:
+    true, predicted, total = table.true, table.predicted, table.true.sum()
+    spread = (total**2 - true @ true) * (total**2 - np.vecdot(predicted, predicted))
+    agreement = table.correct.sum(axis=-1) * total - predicted @ true
+    return np.where(spread > 1e-12 * total**4, agreement / np.sqrt(spread), 0.0)
+
+
+def qwk(table: Confusion) -> Any:
+    true, total = table.true, table.true.sum()
+    # Counted from the commonest class, so that the sums below cancel little.
+    steps = np.arange(len(true)) - true.argmax()
+    # For each class, the squared error of predicting it for every row.
+    errors = total * steps**2 - 2 * (true @ steps) * steps + true @ steps**2
+    return 1 - table.squared_error * total / (table.predicted @ errors)
+
+
+def mean_average_precision(y: Array, top: Array, weights: Array | None) -> float:
+    return _mean((top == y[:, None]) @ (1 / np.arange(1, top.shape[1] + 1)), weights)
+
+
+def rmse(y: Array, value: Array, weights: Array | None) -> float:
+    return float(np.sqrt(_mean((y - value) ** 2, weights)))
+
+
+def rmsle(y: Array, value: Array, weights: Array | None) -> float:
+    return rmse(np.log1p(y), np.log1p(value), weights)
+
+
+def mae(y: Array, value: Array, weights: Array | None) -> float:
+    return _mean(np.abs(y - value), weights)
+
+
+def r2(y: Array, value: Array, weights: Array | None) -> float:
+    spread = _mean((y - _mean(y, weights)) ** 2, weights)
+    return 1 - _mean((y - value) ** 2, weights) / spread if spread else np.nan

@@ -1,0 +1,262 @@
+"""Metrics by name, scikit-learn's scorers and the user's own, all as one `Scoring`."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from kstack._typing import Array, Need, TaskType
+from kstack.data.target import ORDINAL_TASKS, RANKING_TASKS, Target
+from kstack.exceptions import KstackError
+from kstack.messages import suggest
+from kstack.scoring import formulas
+
+_CLASSES: tuple[TaskType, ...] = ("binary", "multiclass")
+_VALUES: tuple[TaskType, ...] = ("regression", "binary")
+_TASKS: dict[str, tuple[TaskType, ...]] = {
+    "probability": _CLASSES,
+    "label": (*_CLASSES, "regression"),
+    "value": _VALUES,
+}
+DEFAULT_METRIC: dict[TaskType, str] = {
+    "binary": "auc",
+    "multiclass": "logloss",
+    "regression": "rmse",
+}
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A metric of your own.
+
+    Parameters
+    ----------
+    func : callable
+        ``func(y_true, y_pred)`` returns a number. ``y_true`` holds your own labels or values.
+        In a stack with sample weights it also gets ``sample_weight=``.
+    greater_is_better : bool
+    needs : {"probability", "label", "value"}
+        What ``y_pred`` holds, and so what a submission holds. Probabilities are those of the
+        positive class for a binary target, and otherwise a column per class in sorted order.
+        If ``func`` takes the other class for positive, as scikit-learn's do with the one that
+        sorts last, it gets ``y_true`` as 0 and 1, or else that class's probability.
+    """
+
+    func: Callable[..., float]
+    _: KW_ONLY
+    greater_is_better: bool
+    needs: Literal["probability", "label", "value"]
+
+    def __post_init__(self) -> None:
+        if self.needs not in _TASKS:
+            raise KstackError(f"A metric cannot need {self.needs!r}. {suggest(self.needs, _TASKS)}")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A metric as the stack uses it. The order of ``tasks`` says how to read the target."""
+
+    name: str
+    formula: formulas.Formula
+    needs: Need
+    tasks: tuple[TaskType, ...]
+    greater_is_better: bool = True
+    #: How many classes a "top" metric looks at.
+    top: int = 0
+    #: Whether errors count on the log1p scale.
+    log: bool = False
+    #: Whether ``formula`` gets the user's labels instead of class codes.
+    labelled: bool = False
+    #: Whether a fitted threshold, multipliers or cut points can improve it.
+    decides: bool = False
+    #: The same metric on many confusion tables at once, which makes fitting a decision fast.
+    of_table: formulas.TableFormula | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # By name where it has one, since the bytecode of its formula suits only one Python.
+        return (find_metric, (self.name,)) if self.built_in else super().__reduce_ex__(protocol)
+
+    def reduce_portably(self) -> Any:
+        """A way to pickle it without the bytecode of kstack's wrapper around a function.
+
+        `__reduce_ex__` cannot do this, since cache keys and studies hash what that returns.
+        """
+        if self.built_in:
+            return NotImplemented
+        metric, weighted = vars(self.formula)["source"]
+        return partial(find_metric, weighted=weighted), (metric,)
+
+    def measure(self, target: Target, y: Array, y_pred: Array, weights: Array | None) -> float:
+        """Score one target. ``y_pred`` holds predictions, or class codes if labels are needed."""
+        if self.needs == "label":
+            y = target.codes(y)
+        else:
+            y_pred = self.convert(y_pred)
+        # One fold may leave a score undefined. It is then NaN, which needs no warning.
+        with (
+            np.errstate(all="ignore") if self.built_in else warnings.catch_warnings(action="ignore")
+        ):
+            if self.labelled and self.needs == "label":
+                y, y_pred = target.labels[y], target.labels[y_pred]
+            elif self.labelled and self.needs == "probability":
+                y, y_pred = self._as_function_expects(target, y, y_pred)
+            return self.formula(y, y_pred, weights)
+
+    def _as_function_expects(
+        self, target: Target, y: Array, probability: Array
+    ) -> tuple[Array, Array]:
+        """The truth and the probabilities for the user's function.
+
+        Where the positive class does not sort last, a function may name it, or take the other one
+        for positive as scikit-learn does. It gets the first form in which it prefers right answers.
+        """
+        labels = target.labels
+        if target.is_sorted:
+            return labels[y], probability
+        if target.task == "multiclass":
+            return labels[y], probability[:, target.sorted_order]
+        for truth in (labels, np.arange(2)):
+            if self._prefers_second(truth):
+                return truth[y], probability
+        return labels[y], 1 - probability if self._prefers_second(labels[::-1]) else probability
+
+    def _prefers_second(self, labels: Array) -> bool:
+        """Whether the function reads a probability as that of the second of two labels."""
+        codes = np.arange(100) % 2
+        right = np.where(codes, 0.9, 0.1) + np.linspace(-0.05, 0.05, len(codes))
+        with suppress(TypeError, ValueError, LookupError, ZeroDivisionError):
+            good, bad = (
+                self.formula(labels[codes], p, np.ones(len(p))) for p in (right, 1 - right)
+            )
+            return self.sign * good > self.sign * bad
+        return False
+
+    def gain(self, target: Target, y: Array, y_pred: Array, weights: Array | None) -> float:
+        """The score with the sign that makes greater better, and the worst where undefined."""
+        score = self.measure(target, y, y_pred, weights)
+        return -np.inf if np.isnan(score) else self.sign * score
+
+    def convert(self, predicted: Array) -> Array:
+        """One target's predictions as the metric takes them, unless it takes labels."""
+        if self.needs == "top":
+            return np.argsort(-predicted, axis=1, kind="stable")[:, : self.top]
+        if self.needs != "order":
+            predicted = predicted.astype(np.float64, copy=False)
+        return np.maximum(predicted, 0) if self.log else predicted
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes a greater score a better one."""
+        return 1 if self.greater_is_better else -1
+
+    @property
+    def built_in(self) -> bool:
+        return self.formula.__module__ == formulas.__name__
+
+
+def _of_labels(of_table: formulas.TableFormula, tasks: tuple[TaskType, ...]) -> Scoring:
+    formula, decides = formulas.on_labels(of_table), of_table is not formulas.accuracy
+    return Scoring(of_table.__name__, formula, "label", tasks, decides=decides, of_table=of_table)
+
+
+_BUILT_IN = {
+    scoring.name: scoring
+    for scoring in (
+        Scoring("auc", formulas.auc, "order", _CLASSES),
+        Scoring("gini", formulas.gini, "order", RANKING_TASKS),
+        Scoring("average_precision", formulas.average_precision, "order", _CLASSES),
+        Scoring("logloss", formulas.logloss, "probability", _CLASSES, False),
+        _of_labels(formulas.accuracy, _TASKS["label"]),
+        _of_labels(formulas.balanced_accuracy, _CLASSES),
+        _of_labels(formulas.f1, ("binary",)),
+        _of_labels(formulas.macro_f1, _CLASSES),
+        _of_labels(formulas.mcc, _CLASSES),
+        _of_labels(formulas.qwk, ORDINAL_TASKS),
+        Scoring("rmse", formulas.rmse, "value", _VALUES, False),
+        Scoring("rmsle", formulas.rmsle, "value", ("regression",), False, log=True),
+        Scoring("mae", formulas.mae, "value", _VALUES, False),
+        Scoring("r2", formulas.r2, "value", _VALUES),
+    )
+}
+#: scikit-learn's names for the same numbers.
+_SYNONYMS = {"roc_auc": "auc", "f1_macro": "macro_f1", "matthews_corrcoef": "mcc"}
+
+
+def find_metric(metric: str | Metric, *, weighted: bool = False) -> Scoring:
+    """The `Scoring` for what was passed as ``metric=``."""
+    if isinstance(metric, Metric):
+        name = getattr(metric.func, "__name__", "metric").strip("<>")
+        formula = _formula(name, metric.func, weighted)
+        vars(formula)["source"] = metric, weighted
+        tasks = _TASKS[metric.needs]
+        return Scoring(
+            name,
+            formula,
+            metric.needs,
+            tasks,
+            metric.greater_is_better,
+            labelled=True,
+            decides=True,
+        )
+    if not isinstance(metric, str):
+        raise KstackError(
+            "metric= takes a name or a Metric. Wrap a function as "
+            "Metric(func, greater_is_better=..., needs='probability', 'label' or 'value')."
+        )
+    name = metric.lower()
+    if match := re.fullmatch(r"map@([1-9]\d*)", name):
+        formula = formulas.mean_average_precision
+        return Scoring(name, formula, "top", ("multiclass",), top=int(match[1]))
+    return _BUILT_IN.get(_SYNONYMS.get(name, name)) or _from_scorer(name, weighted)
+
+
+def _from_scorer(name: str, weighted: bool) -> Scoring:
+    from sklearn.metrics import get_scorer, get_scorer_names
+
+    if name not in get_scorer_names():
+        raise KstackError(
+            f"There is no metric {name!r}. {suggest(name, [*_BUILT_IN, 'map@3'])} "
+            "scikit-learn's scorer names work too."
+        )
+    # A scorer is made to call an estimator, and has no public way to score given predictions.
+    scorer = get_scorer(name)
+    func, options, method = scorer._score_func, scorer._kwargs, scorer._response_method
+    takes = inspect.signature(func).parameters
+
+    def signed(y: Array, predicted: Array, **given: Any) -> float:
+        if predicted.ndim == 2 and "labels" in takes:
+            given["labels"] = list(range(predicted.shape[1]))
+        return float(scorer._sign * func(y, predicted, **options, **given))
+
+    signed.__signature__ = inspect.signature(func)  # type: ignore[attr-defined]
+    formula = _formula(name, signed, weighted)
+    vars(formula)["source"] = name, weighted
+    if func.__module__.endswith("_regression"):
+        return Scoring(name, formula, "value", ("regression",), log="_log_" in name)
+    needs: dict[Any, Need] = {"predict": "label", "predict_proba": "probability"}
+    return Scoring(name, formula, needs.get(method, "order"), _CLASSES)
+
+
+def _formula(name: str, func: Callable[..., float], weighted: bool) -> formulas.Formula:
+    if not weighted:
+        return lambda y, predicted, _: float(func(y, predicted))
+    if not takes_weights(func):
+        raise KstackError(
+            f"The stack has sample weights, but the metric {name!r} does not take sample_weight=. "
+            "Add that argument, or choose another metric."
+        )
+    return lambda y, predicted, weights: float(func(y, predicted, sample_weight=weights))
+
+
+def takes_weights(func: Callable[..., Any]) -> bool:
+    """Whether ``func`` can be called with ``sample_weight=``."""
+    return any(
+        parameter.name == "sample_weight" or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in inspect.signature(func).parameters.values()
+    )

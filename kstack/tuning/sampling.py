@@ -1,0 +1,140 @@
+"""What to try next. It follows from the seed and the earlier trials, never from timing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.samplers import RandomSampler, TPESampler
+from optuna.study import StudyDirection
+from optuna.trial import FixedTrial, FrozenTrial, TrialState, create_trial
+
+from kstack.combiners.base import Combiner
+from kstack.engine.tasks import digest
+from kstack.exceptions import KstackError
+from kstack.members.introspection import describe
+from kstack.members.model import Model
+from kstack.members.parameters import get_param
+from kstack.tuning.spaces import BuiltIn, Range, Space
+
+#: The sampler draws at random until it has seen this many trials.
+_RANDOM_TRIALS = 8
+#: How often to draw for a setting that has not been tried, before taking the space for used up.
+_DRAWS = 200
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A trial's values as Optuna has them, and the parameters that the space made of them."""
+
+    params: dict[str, Any]
+    distributions: dict[str, BaseDistribution]
+    settings: Mapping[str, Any]
+    user_attrs: dict[str, Any]
+
+
+class _Trial:
+    """What a space is handed: a trial that also takes choices which JSON cannot hold."""
+
+    def __init__(self, trial: Any, number: int) -> None:
+        self._trial, self.number = trial, number
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trial, name)
+
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        labels = [_label(choice, k) for k, choice in enumerate(choices)]
+        return choices[labels.index(self._trial.suggest_categorical(name, labels))]
+
+
+def _label(choice: Any, position: int) -> Any:
+    plain = isinstance(choice, str | int | float | None)
+    return choice if plain else f"{position}: {describe(choice)}"
+
+
+def known_to(number: int) -> int:
+    """How many of the first trials a proposal learns from.
+
+    It goes without the latest few, so that those can still be running, on any number of cores.
+    """
+    known = number - 3 - number // 10
+    return known if known >= _RANDOM_TRIALS else 0
+
+
+class Proposer:
+    def __init__(self, space: Space, seed: int, direction: StudyDirection) -> None:
+        self._space, self._seed = space, seed
+        # A dropped trial goes in here with its estimated score, which tells the sampler more.
+        self._scout = optuna.create_study(direction=direction)
+        self._learned = 0
+
+    def propose(
+        self, number: int, history: Sequence[FrozenTrial], tried: Sequence[Mapping[str, Any]]
+    ) -> Proposal | None:
+        """A setting that is not among ``tried``, or None if there seems to be none."""
+        for trial in history[self._learned : known_to(number)]:
+            # Trial 0 may lie outside the space, and then has only some of its values.
+            whole = trial.number or trial.params.keys() == history[1].params.keys()
+            if trial.value is not None and whole:
+                given = {"params": trial.params, "distributions": trial.distributions}
+                self._scout.add_trial(create_trial(value=trial.value, **given))  # type: ignore[arg-type]
+            self._learned += 1
+        for draw in range(_DRAWS):
+            seed = int(digest(self._seed, number, draw)[:8], 16)
+            self._scout.sampler = (
+                TPESampler(n_startup_trials=_RANDOM_TRIALS, multivariate=True, seed=seed)
+                if draw < 3
+                else RandomSampler(seed)
+            )
+            asked = self._scout.ask()
+            try:
+                settings = self.settings(asked, number)
+            except optuna.TrialPruned:  # The space itself turns this setting down.
+                continue
+            finally:
+                self._scout.tell(asked, state=TrialState.FAIL)  # The sampler passes over these.
+            proposal = Proposal(asked.params, asked.distributions, settings, asked.user_attrs)
+            if proposal.params not in tried:
+                return proposal
+        return None
+
+    def settings(self, trial: Any, number: int) -> Mapping[str, Any]:
+        settings = self._space(_Trial(trial, number))
+        if not isinstance(settings, Mapping) or not trial.params:
+            raise KstackError(
+                "space(trial) must return a dict of parameters, drawn with trial.suggest_float, "
+                f"suggest_int or suggest_categorical. It returned {settings!r}."
+            )
+        return settings
+
+    def replay(self, trial: FrozenTrial) -> Mapping[str, Any]:
+        """The parameters of a stored trial."""
+        return self.settings(FixedTrial(trial.params), trial.number) if trial.number else {}
+
+    def as_given(self, member: Model | Combiner) -> Proposal:
+        """Trial 0, with those of the member's own values that lie in the space."""
+        probe = self.propose(0, [], [])
+        if probe is None:
+            raise KstackError("space(trial) raised TrialPruned for every setting that was drawn.")
+        own, built_in = {}, isinstance(self._space, BuiltIn)
+        # A space that also sets something else does not hold the member, whatever its values.
+        more = {name: value for name, value in probe.settings.items() if name not in probe.params}
+        inside = built_in or all(describe(get_param(member, k)) == describe(more[k]) for k in more)
+        for name, distribution in probe.distributions.items() if inside else ():
+            value = get_param(member, name)
+            dimension = self._space.dimensions[name] if isinstance(self._space, BuiltIn) else None
+            if isinstance(dimension, Range):
+                value = dimension.default if value is None else value
+                if name.endswith("subsample") and not all(get_param(member, k) for k in more):
+                    value = 1.0  # It has no effect without the space's fixed settings.
+            elif dimension and value in dimension:
+                value = _label(value, dimension.index(value))
+            elif probe.settings.get(name) != probe.params[name]:
+                continue  # The space works something else out from it.
+            try:
+                create_trial(value=0, params={name: value}, distributions={name: distribution})
+            except (ValueError, TypeError):
+                continue
+            own[name] = value
+        return Proposal(own, {name: probe.distributions[name] for name in own}, {}, {})
