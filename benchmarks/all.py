@@ -20,7 +20,7 @@ OWN = [
         "tuning.py second --seeds 2",
         "estimators.py",
     ),
-    *("recipe.py", "size.py", "kills.py", "features.py"),
+    *("recipe.py", "size.py", "kills.py", "features.py", "scheduling.py"),
 ]
 WITH_PEERS = [
     "recipe.py --autogluon",

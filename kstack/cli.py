@@ -13,6 +13,8 @@ from kstack.version import __version__
 
 if TYPE_CHECKING:
     from kstack import Stack
+    from kstack.engine.levels import Mode
+    from kstack.members.imported import Missing
 
 _PATH = click.Path(path_type=Path)
 _metric_option = click.option(
@@ -40,7 +42,7 @@ _cache_option = click.option(
 
 
 class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except KstackError as error:
@@ -105,7 +107,7 @@ def main() -> None:
 def run(
     folder: Path,
     target: tuple[str, ...],
-    mode: Any,
+    mode: "Mode",
     holdout: float | None,
     folds: str | None,
     time_column: str | None,
@@ -133,9 +135,9 @@ def run(
     with connected_to_dask(dask) if dask else nullcontext():
         stack = Stack.from_folder(folder, target=list(target) or None, **options)
         limit = None if time_limit is None else unattended.Limit(time_limit, began, bool(report))
-        own = unattended.run_recipe(stack, mode, holdout, team, limit)
+        finished = unattended.run_recipe(stack, mode, holdout, team, limit)
     _submit(stack, out)
-    if team and own:
+    if team and finished:
         stack.export(team)
     if report:
         stack.report(report)
@@ -172,7 +174,7 @@ def blend(
     metric: str | None,
     pos_label: str | None,
     sample: Path | None,
-    missing: Any,
+    missing: "Missing",
     check: bool,
     out: Path,
 ) -> None:

@@ -4,15 +4,18 @@ import ast
 import inspect
 import re
 import shutil
+import sys
+import traceback
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from sklearn.linear_model import Ridge
 
 import kstack
 from kstack.cli import main
-from tests.helpers import ROOT
+from tests.helpers import ROOT, numeric, quiet_stack
 
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 PAGES = [
@@ -121,3 +124,23 @@ def test_links_lead_somewhere():
                 titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
                 assert anchor in anchors, (page.name, path, anchor)
+
+
+def test_one_fit_passes_through_few_modules_and_frames():
+    modules, frames = set(), []
+
+    def note(frame, event, _):
+        if event == "call":
+            modules.add(frame.f_globals.get("__name__", ""))
+            if frame.f_code.co_qualname == "Ridge.fit":
+                frames[:] = [one.f_globals["__name__"] for one, _ in traceback.walk_stack(frame)]
+
+    X, y, X_test = numeric("regression")
+    stack = quiet_stack(X, X_test, target=y, cache="cache").add_level([Ridge()])
+    sys.setprofile(note)
+    try:
+        stack.run()
+    finally:
+        sys.setprofile(None)
+    assert 0 < sum(name.startswith("kstack.") for name in frames) <= 8
+    assert sum(name.startswith("kstack.") for name in modules) <= 20

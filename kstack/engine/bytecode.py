@@ -29,11 +29,11 @@ _WRITE_MODES = ("w", "wb", "wt", "a", "ab", "at", "x", "xb", "xt")
 
 
 @dataclass
-class Reach:
+class References:
     """What a function can reach outside itself."""
 
     #: The globals that it reads and the modules that it imports, by name.
-    values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, object] = field(default_factory=dict)
     #: Every attribute name that it uses, and so may take from a module.
     attributes: set[str] = field(default_factory=set)
     #: The globals that it uses other than by taking an attribute.
@@ -46,15 +46,15 @@ class Reach:
     strings: set[str] = field(default_factory=set)
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     name: str
     argument: Any
 
 
-def steps(code: CodeType) -> list[Any]:
+def instructions(code: CodeType) -> list[object]:
     """The signature and instructions. Constants count only where used, which skips docstrings."""
     listing = [step for step in dis.get_instructions(code) if step.opname != "NOP"]
-    instructions = [
+    pairs = [
         (step.opname, code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.arg)
         for step in listing
     ]
@@ -62,12 +62,12 @@ def steps(code: CodeType) -> list[Any]:
     if sys.version_info >= (3, 14):
         for position, step in enumerate(listing):
             if (step.opname, step.argval) == ("STORE_NAME", "__firstlineno__"):
-                instructions[position - 1] = ("LOAD_CONST", None)
+                pairs[position - 1] = ("LOAD_CONST", None)
     signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
-    return [signature, code.co_varnames, code.co_names, code.co_exceptiontable, instructions]
+    return [signature, code.co_varnames, code.co_names, code.co_exceptiontable, pairs]
 
 
-def reach(function: FunctionType) -> Reach:
+def references(function: FunctionType) -> References:
     """Find what a function uses, also from the functions and comprehensions inside it.
 
     Raises TypeError where that cannot be known without running it.
@@ -120,9 +120,9 @@ class _Scanner:
     """Follows each name in a function through the attributes that are taken from it."""
 
     def __init__(self, function: FunctionType) -> None:
-        self.function, self.scope, self.found = function, function.__globals__, Reach()
+        self.function, self.scope, self.found = function, function.__globals__, References()
         #: All that each local variable is known to be set to, by id.
-        self.variables: dict[str, dict[int, Any]] = {}
+        self.variables: dict[str, dict[int, object]] = {}
 
     def scan(self, code: CodeType) -> None:
         found, scope = self.found, self.scope
@@ -151,7 +151,7 @@ class _Scanner:
             elif name == "IMPORT_NAME":
                 self._scan_import(listing, position)
 
-    def _scan_import(self, listing: Sequence[_Step], position: int) -> None:
+    def _scan_import(self, listing: Sequence[_Instruction], position: int) -> None:
         level, names = listing[position - 2].argument, listing[position - 1].argument
         path = "." * level + listing[position].argument
         # `from package import name` may mean a submodule that is not loaded yet.
@@ -159,7 +159,7 @@ class _Scanner:
         for name in (path, *inner):
             if module := self._import(name):
                 self.found.values[f"import {name}"] = module
-        if (module := self.found.values.get(f"import {path}")) is None:
+        if (module := self._import(path)) is None:
             return
         if names:
             for offset, name in enumerate(names):
@@ -176,7 +176,7 @@ class _Scanner:
             return import_module(name, self.scope.get("__package__"))
         return None
 
-    def _follow(self, value: Any, listing: Sequence[_Step], position: int) -> None:
+    def _follow(self, value: object, listing: Sequence[_Instruction], position: int) -> None:
         """Note what becomes of a value that was loaded just before ``position``."""
         while isinstance(value, ModuleType) and listing[position].name in _ATTRIBUTE_LOADS:
             attribute = listing[position].argument
@@ -192,7 +192,7 @@ class _Scanner:
             return
         if step.name in _LOCAL_STORES:
             self.variables.setdefault(step.argument, {})[id(value)] = value
-        elif not finds_modules:
+        elif isinstance(value, ModuleType):
             self.found.open_modules.append(value)
         elif step.name != "CONTAINS_OP":
             if step.name in _ATTRIBUTE_LOADS and step.argument == "get":
@@ -202,7 +202,7 @@ class _Scanner:
             names = [name, name.partition(".")[0]] if function == "__import__" else [name]
             self.found.open_modules += filter(None, map(self._import, names))
 
-    def _module_name(self, arguments: Sequence[_Step]) -> str:
+    def _module_name(self, arguments: Sequence[_Instruction]) -> str:
         """The name that some steps load, as the only argument of a call or a subscript."""
         (load, name), use = arguments[0], arguments[-1]
         if load == "LOAD_GLOBAL" and name != "__name__":
@@ -215,7 +215,7 @@ class _Scanner:
         return name
 
 
-def _strings(constant: Any) -> Iterator[str]:
+def _strings(constant: object) -> Iterator[str]:
     if isinstance(constant, str):
         yield constant
     elif isinstance(constant, tuple | frozenset):
@@ -223,7 +223,7 @@ def _strings(constant: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _standard_name(value: Any) -> str | None:
+def _standard_name(value: object) -> str | None:
     """The name of a function of the standard library."""
     if not isinstance(value, FunctionType | BuiltinFunctionType):
         return None
@@ -231,16 +231,16 @@ def _standard_name(value: Any) -> str | None:
     return value.__name__ if package in sys.stdlib_module_names else None
 
 
-def _listing(code: CodeType) -> Iterator[_Step]:
+def _listing(code: CodeType) -> Iterator[_Instruction]:
     """The instructions, less those that move no value, and with fused ones taken apart."""
     for step in dis.get_instructions(code):
         if "_FAST" in step.opname and isinstance(step.argval, tuple):
             for verb, name in zip(re.findall("LOAD|STORE", step.opname), step.argval, strict=True):
-                yield _Step(f"{verb}_FAST", name)
+                yield _Instruction(f"{verb}_FAST", name)
         elif step.opname == "BINARY_OP":
-            yield _Step(step.opname, step.argrepr)
+            yield _Instruction(step.opname, step.argrepr)
         elif step.opname not in ("EXTENDED_ARG", "PUSH_NULL"):
-            yield _Step(step.opname, step.argval)
+            yield _Instruction(step.opname, step.argval)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -1,6 +1,7 @@
 """The cache: one checksummed entry for each fit, and a record of each member's last run.
 
-docs/cache.md describes the format.
+docs/cache.md describes the format. A folder may have come from anyone, so diskcache's defaults are
+turned off here: they evict, unpickle, and trust the paths and settings in its database.
 """
 
 import json
@@ -17,16 +18,19 @@ from hashlib import sha256
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self, TypeGuard, get_args
+from typing import Any, Self, TypeAlias, TypeGuard, get_args
 
 import diskcache
 import numpy as np
 from diskcache.core import DEFAULT_SETTINGS, MODE_BINARY, MODE_RAW
 
-from kstack._typing import Kind
+from kstack._typing import FilePath, Kind
 from kstack.exceptions import KstackError
 from kstack.members.base import FoldResult
 from kstack.messages import notice, suggest
+
+#: The JSON in an entry, which may have come from anyone.
+Record: TypeAlias = dict[str, Any]
 
 FORMAT = 1
 _FIT, _MEMBER, _USED, _REFRESHES = "fit/", "member/", "used/", "refreshes"
@@ -46,25 +50,25 @@ class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
     #: The file that was last begun.
     newest: str | None = None
 
-    def get(self, key: Any, raw: bool) -> str | None:
+    def get(self, key: object, raw: bool) -> str | None:
         return key if raw and isinstance(key, str) else None
 
-    def filename(self, key: Any = None, value: Any = None) -> tuple[str, str]:
-        self.newest = f"{_mark(key)}{secrets.token_hex(8)}.val"
+    def filename(self, key: str = "", value: object = None) -> tuple[str, str]:
+        self.newest = f"{_file_prefix(key)}{secrets.token_hex(8)}.val"
         return self.newest, str(Path(self._directory, self.newest))
 
-    def fetch(self, mode: int, filename: Any, value: Any, read: bool) -> bytes:
+    def fetch(self, mode: int, filename: object, value: object, read: bool) -> bytes:
         """The stored bytes, or none of them, which then fail the reader's checksum."""
         if mode == MODE_RAW and isinstance(value, bytes):
             return value
-        file = self._own(filename)
+        file = self._value_file(filename)
         return file.read_bytes() if mode == MODE_BINARY and file else b""
 
-    def remove(self, file_path: Any) -> None:
-        if file := self._own(file_path):
+    def remove(self, file_path: object) -> None:
+        if file := self._value_file(file_path):
             file.unlink(missing_ok=True)
 
-    def _own(self, name: Any) -> Path | None:
+    def _value_file(self, name: object) -> Path | None:
         if not isinstance(name, str) or not re.fullmatch(r"[0-9a-f]{32}\.val", name):
             return None
         file = Path(self._directory, name)
@@ -74,7 +78,7 @@ class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
 class _KnownSettings(diskcache.Cache):  # type: ignore[misc]
     """diskcache turns each row of its settings table into an attribute or a PRAGMA."""
 
-    def reset(self, key: str, *value: Any, **options: Any) -> Any:
+    def reset(self, key: str, *value: object, **options: object) -> object:
         if key in _SETTINGS and value:
             return super().reset(key, _SETTINGS[key], **options)
         if key not in (*_SETTINGS, *_COUNTERS):
@@ -91,7 +95,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        with _faults(folder):
+        with _explaining_errors(folder):
             database = _database_files(folder)[0]
             if not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)
@@ -103,7 +107,7 @@ class Store:
     def get(self, key: str) -> bytes | None:
         """The value, or None if there is no such key. A damaged value may be any bytes."""
         # In a transaction, or another process could replace the value's file before it is read.
-        with _faults(self.folder), self._cache.transact():
+        with _explaining_errors(self.folder), self._cache.transact():
             value: bytes | None = self._cache.get(key)
             return value
 
@@ -111,7 +115,7 @@ class Store:
         disk = self._cache.disk
         disk.newest = None
         try:
-            with _faults(self.folder):
+            with _explaining_errors(self.folder):
                 self._cache.set(key, value)
         except KstackError:
             disk.remove(disk.newest)  # No row names it, so no prune would free its space.
@@ -120,27 +124,27 @@ class Store:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Keep other processes from writing between a read and the write that depends on it."""
-        with _faults(self.folder), self._cache.transact():
+        with _explaining_errors(self.folder), self._cache.transact():
             yield
 
     def delete(self, key: str) -> None:
-        with _faults(self.folder):
+        with _explaining_errors(self.folder):
             self._cache.delete(key)
 
     def keys(self, prefix: str) -> list[str]:
-        with _faults(self.folder):
+        with _explaining_errors(self.folder):
             return [key for key in self._cache if key and key.startswith(prefix)]
 
     def close(self) -> None:
         self._cache.close()
 
 
-class BorrowedStore:
+class ReadOnlyStore:
     """A store that is never written to. It may be read-only, and what is damaged is a miss."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._disk, self._warned = folder, _BytesOnly(folder), False
-        with _faults(folder), ExitStack() as opened:
+        with _explaining_errors(folder), ExitStack() as opened:
             # SQLite cannot open a database without writing beside it, so it gets a copy.
             copy = opened.enter_context(TemporaryDirectory())
             for file in filter(Path.is_file, _database_files(folder)[:2]):
@@ -161,9 +165,9 @@ class BorrowedStore:
             if not self._warned:
                 notice(f"The cache {self.folder} is damaged. Taking the fits that are still whole.")
             self._warned = True
-        if row is None and (name := self._files.get(_mark(key))):
+        if row is None and (name := self._files.get(_file_prefix(key))):
             row = MODE_BINARY, name, None
-        with _faults(self.folder):
+        with _explaining_errors(self.folder):
             return None if row is None else self._disk.fetch(*row, read=False)  # type: ignore[misc]
 
     def close(self) -> None:
@@ -175,7 +179,7 @@ def holds_a_store(folder: Path) -> bool:
     return (folder / _DATABASE).is_file() or any(folder.glob("*.val"))
 
 
-def _mark(key: str) -> str:
+def _file_prefix(key: str) -> str:
     """How the name of a key's value file starts."""
     return sha256(key.encode()).hexdigest()[:16]
 
@@ -191,7 +195,7 @@ def _database_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _faults(folder: Path) -> Iterator[None]:
+def _explaining_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, diskcache.Timeout, *_DAMAGE) as error:
@@ -237,8 +241,8 @@ class Cache:
                 raise KstackError(f"There is no kstack cache in {one}. Check cache= (--cache).")
         with ExitStack() as opened:
             self._store = opened.enter_context(closing(Store(folder)))
-            borrowed = (opened.enter_context(closing(BorrowedStore(one))) for one in others)
-            self._stores: list[Store | BorrowedStore] = [self._store, *borrowed]
+            read_only = (opened.enter_context(closing(ReadOnlyStore(one))) for one in others)
+            self._stores: list[Store | ReadOnlyStore] = [self._store, *read_only]
             for store in self._stores:
                 _check_format(store)
             if self._store.get("format") is None:
@@ -257,7 +261,7 @@ class Cache:
         """Outdate all that any of the folders holds of these members."""
         with self._store.transaction():
             ids = _read_refreshes(self._store) | dict.fromkeys(members, secrets.token_hex(8))
-            self._store.set(_REFRESHES, _seal(_REFRESHES, {"ids": ids}))
+            self._store.set(_REFRESHES, _encode(_REFRESHES, {"ids": ids}))
         self._refreshes[0] = ids
         vars(self).pop("refresh_ids", None)
 
@@ -272,12 +276,12 @@ class Cache:
     def was_refreshed(self, member: str) -> bool:
         return any(member in ids for ids in self._refreshes)
 
-    def predates_refresh(self, members: Iterable[Any], seen: Any, *, borrowed: bool) -> bool:
+    def predates_refresh(self, members: Iterable[object], seen: object, *, read_only: bool) -> bool:
         """Whether something that lists the refreshes ``seen`` is older than a member's last one.
 
         A refresh in a folder that is only read does not outdate what the first folder holds.
         """
-        refreshes = self._refreshes if borrowed else self._refreshes[:1]
+        refreshes = self._refreshes if read_only else self._refreshes[:1]
         last = [ids[name] for name in map(str, members) for ids in refreshes if name in ids]
         return not all(isinstance(seen, list) and one in seen for one in last)
 
@@ -297,16 +301,16 @@ class Cache:
             if (value := store.get(_FIT + key)) is None:
                 continue
             try:
-                header, payload = _unseal(_FIT + key, value)
+                header, payload = _decode(_FIT + key, value)
                 fit = _unpack(header, payload)
             except (DamagedError, KeyError, TypeError, ValueError, OverflowError) as error:
                 damage = error
                 continue
-            members, borrowed = (member, header.get("member")), store is not self._store
-            refreshed = self.predates_refresh(members, header.get("refreshes"), borrowed=borrowed)
+            members, read_only = (member, header.get("member")), store is not self._store
+            refreshed = self.predates_refresh(members, header.get("refreshes"), read_only=read_only)
             if refreshed or not is_current(fit):
                 continue
-            if borrowed:
+            if read_only:
                 # So that this folder alone is enough for the next run to carry on from.
                 self._store.set(_FIT + key, value)
             return fit
@@ -316,7 +320,7 @@ class Cache:
 
     def save(self, key: str, fit: FoldResult, member: str) -> None:
         arrays = [np.ascontiguousarray(a, a.dtype.newbyteorder("<")) for a in (fit.valid, fit.test)]
-        header: dict[str, Any] = {
+        header: Record = {
             "member": member,
             "kind": fit.kind,
             "threshold": fit.threshold,
@@ -329,24 +333,24 @@ class Cache:
         if self.refresh_ids:
             header["refreshes"] = self.refresh_ids
         payload = b"".join(array.tobytes() for array in arrays)
-        self._store.set(_FIT + key, _seal(_FIT + key, header, payload))
+        self._store.set(_FIT + key, _encode(_FIT + key, header, payload))
 
-    def last_run(self, member: str) -> dict[str, Any] | None:
+    def last_run(self, member: str) -> Record | None:
         """What a member of this name was at its last run. It only ever explains, or lists."""
         for store in self._stores:
             if record := _read_record(store, _MEMBER + member):
                 return record
         return None
 
-    def record_run(self, member: str, record: dict[str, Any]) -> None:
+    def record_run(self, member: str, record: Record) -> None:
         self._write_record(_MEMBER + member, record)
 
     def record_use(self, member: str, context: str, keys: Sequence[str]) -> None:
         """Note the fits that a member uses, in place of those that it last used in ``context``."""
         self._write_record(f"{_USED}{context[:16]}/{member}", {"keys": keys})
 
-    def _write_record(self, key: str, record: dict[str, Any]) -> None:
-        if self._store.get(key) != (value := _seal(key, record)):
+    def _write_record(self, key: str, record: Record) -> None:
+        if self._store.get(key) != (value := _encode(key, record)):
             self._store.set(key, value)
 
     def _records(self) -> dict[str, str]:
@@ -365,14 +369,16 @@ class Cache:
         for key in self._store.keys(_FIT):
             value = self._store.get(key) or b""
             try:
-                header, _ = _unseal(key, value)
+                header, _ = _decode(key, value)
                 owner, seconds = str(header["member"]), float(header["seconds"])
             except (DamagedError, KeyError, TypeError, ValueError):
                 header, owner, seconds = {}, None, 0.0
             current = frozenset(
                 user
                 for user in users.get(key, ())
-                if not self.predates_refresh((user, owner), header.get("refreshes"), borrowed=False)
+                if not self.predates_refresh(
+                    (user, owner), header.get("refreshes"), read_only=False
+                )
             )
             entries.append(Entry(key, owner, len(value), seconds, current))
         return entries
@@ -392,19 +398,19 @@ class Cache:
                     f"The cache has no member {name!r}. {suggest(name, sorted(known))}"
                 )
         named: set[str | None] = {*members} or {*known, None}
-        doomed = [
+        removed = [
             entry
             for entry in entries
             if (entry.member in named or entry.users & named)
             and not (entry.users if outdated else entry.users - named)
         ]
         if not dry_run:
-            for entry in doomed:
+            for entry in removed:
                 self._store.delete(entry.key)
             for record, member in self._records().items():
                 if member in named and not outdated:
                     self._store.delete(record)
-        return doomed
+        return removed
 
 
 def load_json(text: bytes) -> Any:
@@ -417,29 +423,29 @@ def load_json(text: bytes) -> Any:
         raise ValueError("its JSON is nested too deeply") from error
 
 
-def maps_text_to_text(value: Any) -> TypeGuard[dict[str, str]]:
+def maps_text_to_text(value: object) -> TypeGuard[dict[str, str]]:
     """Whether some loaded JSON is an object that holds only text."""
     return isinstance(value, dict) and all(isinstance(item, str) for item in value.values())
 
 
-def _seal(key: str, header: dict[str, Any], payload: bytes = b"") -> bytes:
+def _encode(key: str, header: Record, payload: bytes = b"") -> bytes:
     body = json.dumps({"format": FORMAT, **header}).encode() + b"\n" + payload
     return _checksum(key, body) + body
 
 
-def _read_record(store: Store | BorrowedStore, key: str) -> dict[str, Any] | None:
+def _read_record(store: Store | ReadOnlyStore, key: str) -> Record | None:
     try:
-        return _unseal(key, store.get(key) or b"")[0]
+        return _decode(key, store.get(key) or b"")[0]
     except DamagedError:
         return None
 
 
-def _read_refreshes(store: Store | BorrowedStore) -> dict[str, str]:
+def _read_refreshes(store: Store | ReadOnlyStore) -> dict[str, str]:
     ids = (_read_record(store, _REFRESHES) or {}).get("ids", {})
     return ids if maps_text_to_text(ids) else {}
 
 
-def _check_format(store: Store | BorrowedStore) -> None:
+def _check_format(store: Store | ReadOnlyStore) -> None:
     # Anything but a number is damage, and does no harm: each entry states its own format too.
     version = (store.get("format") or b"")[:20]
     if version.isdigit() and int(version) != FORMAT:
@@ -456,7 +462,7 @@ def _checksum(key: str, body: bytes) -> bytes:
     return checksum.digest()
 
 
-def _unseal(key: str, value: bytes) -> tuple[dict[str, Any], bytes]:
+def _decode(key: str, value: bytes) -> tuple[Record, bytes]:
     checksum, body = value[:32], value[32:]
     if checksum != _checksum(key, body):
         raise DamagedError
@@ -470,7 +476,7 @@ def _unseal(key: str, value: bytes) -> tuple[dict[str, Any], bytes]:
     return header, payload
 
 
-def _unpack(header: dict[str, Any], payload: bytes) -> FoldResult:
+def _unpack(header: Record, payload: bytes) -> FoldResult:
     (dtype, shape), (test_dtype, test_shape) = header["arrays"]
     valid = np.frombuffer(payload, _DTYPES[dtype], prod(map(int, shape))).reshape(shape)
     test = np.frombuffer(payload, _DTYPES[test_dtype], offset=valid.nbytes).reshape(test_shape)
@@ -490,9 +496,11 @@ def _unpack(header: dict[str, Any], payload: bytes) -> FoldResult:
     return replace(fit, reads=header["reads"])
 
 
-def cache_folders(cache: Any) -> list[Path]:
+def cache_folders(cache: FilePath | Sequence[FilePath] | None) -> list[Path]:
     """The folders in what was passed as ``cache=``, with ~ and $VARIABLE expanded."""
-    folders = cache if isinstance(cache, list | tuple) else [] if cache is None else [cache]
+    if cache is None:
+        return []
+    folders = [cache] if isinstance(cache, str | os.PathLike) else cache
     return [_expanded(Path(folder)).expanduser().absolute() for folder in folders]
 
 

@@ -25,16 +25,16 @@ _copies = WeakValueDictionary[int, Any]()
 
 def copy_member(member: T) -> T:
     """A copy of a `Model` or a combiner. Members that are given one table share one copy of it."""
-    twin = copy.copy(member)
+    duplicate = copy.copy(member)
     if not isinstance(member, Model):
-        vars(twin).update(_copy_value(vars(member)))
-        return twin
+        vars(duplicate).update(_copy_value(vars(member)))
+        return duplicate
     for name in (field.name for field in fields(member) if field.name != "estimator"):
-        vars(twin)[name] = _copy_value(getattr(member, name))
+        vars(duplicate)[name] = _copy_value(getattr(member, name))
     # What cannot be copied is refused when the member is planned, or fails in its fit.
     with suppress(*_UNCOPYABLE):
-        vars(twin)["estimator"] = _sharing_tables(member.estimator, clone(member.estimator))
-    return twin
+        vars(duplicate)["estimator"] = _sharing_tables(member.estimator, clone(member.estimator))
+    return duplicate
 
 
 def _copy_value(value: Any) -> Any:
@@ -48,37 +48,37 @@ def _copy_value(value: Any) -> Any:
     with suppress(UnreadableError, *_UNCOPYABLE):
         if (earlier := _copies.get(id(value))) is not None and _equal(earlier, value):
             return earlier
-        twin = copy.deepcopy(value)
+        duplicate = copy.deepcopy(value)
         # The copy of a fitted booster loses some of its state, and would change the fit.
-        if twin is not value and (_is_table(value) or _equal(twin, value)):
+        if duplicate is not value and (_is_table(value) or _equal(duplicate, value)):
             with suppress(TypeError):  # Not every type has weak references.
-                _copies[id(value)] = twin
-            return twin
+                _copies[id(value)] = duplicate
+            return duplicate
     return value
 
 
-def _sharing_tables(original: Any, twin: Any) -> Any:
+def _sharing_tables(original: Any, duplicate: Any) -> Any:
     """The result of `clone`, with shared copies of its tables and its frozen estimators."""
-    if type(original) is not type(twin):
-        return twin
+    if type(original) is not type(duplicate):
+        return duplicate
     if _is_table(original) or isinstance(original, FrozenEstimator):
         return _copy_value(original)
-    if type(original) in (list, tuple) and len(original) == len(twin):
-        return type(twin)(map(_sharing_tables, original, twin))
+    if type(original) in (list, tuple) and len(original) == len(duplicate):
+        return type(duplicate)(map(_sharing_tables, original, duplicate))
     if type(original) is dict:
-        return {key: _sharing_tables(original.get(key), item) for key, item in twin.items()}
-    if twin is not original and hasattr(twin, "__dict__"):
-        state = vars(twin)
+        return {key: _sharing_tables(original.get(key), item) for key, item in duplicate.items()}
+    if duplicate is not original and hasattr(duplicate, "__dict__"):
+        state = vars(duplicate)
         for name in state.keys() & vars(original).keys() & (parameters(original) or {}).keys():
             state[name] = _sharing_tables(vars(original)[name], state[name])
-    return twin
+    return duplicate
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
     return isinstance(value, pd.DataFrame | pd.Series | np.ndarray) or sparse.issparse(value)
 
 
-def _equal(first: Any, second: Any) -> bool:
+def _equal(first: object, second: object) -> bool:
     # A fingerprint leaves out how text and dates are stored.
     layouts = [
         (type(one), str(np.ravel(getattr(one, "dtypes", ())).tolist())) for one in (first, second)

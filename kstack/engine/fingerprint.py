@@ -1,4 +1,7 @@
-"""Fingerprints of estimators, code and tables: equal for equal things, in any process."""
+"""Fingerprints of estimators, code and tables: equal for equal things, in any process.
+
+The user's own code is hashed in full. An installed library's code goes by its name and version.
+"""
 
 import copyreg
 import enum
@@ -18,13 +21,14 @@ from hashlib import sha256
 from pathlib import Path
 from types import (
     BuiltinFunctionType,
+    CellType,
     CodeType,
     FunctionType,
     MappingProxyType,
     MethodType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -32,7 +36,11 @@ from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 from scipy import sparse
 
 from kstack._tags import BY_LOCATION
+from kstack._typing import Array
 from kstack.engine import bytecode
+
+#: The globals of a module.
+Namespace: TypeAlias = dict[str, Any]
 
 #: Estimator parameters that change no prediction.
 _INERT = frozenset(
@@ -65,6 +73,27 @@ _READERS = re.compile(
     r"|genfromtxt|fromfile|memmap|imread|mmread|from_pretrained|connect|create_engine"
     r"|(Excel|Parquet|Zip|Gzip)File|HDFStore"
 )
+#: Their version number is enough. Any other package may have been reinstalled under the same one.
+_RELEASED = ("numpy", "pandas", "scipy", "sklearn", "xgboost", "lightgbm", "catboost", "pyarrow")
+_PATHS = sysconfig.get_paths()
+_PACKAGES = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    _PATHS["purelib"],
+    _PATHS["platlib"],
+)
+#: The attribute that holds the code, for each kind of wrapper around a method.
+_WRAPPERS = {
+    "property": "fget",
+    "staticmethod": "__func__",
+    "classmethod": "__func__",
+    "partial": "func",
+    "partialmethod": "func",
+    "cached_property": "func",
+    "_lru_cache_wrapper": "__wrapped__",
+    "Accessor": "_accessor",  # pandas 3
+    "CachedAccessor": "_accessor",  # pandas 2
+}
 
 
 class UnreadableError(Exception):
@@ -88,25 +117,25 @@ class Fingerprint:
     memoized: tuple[Any, ...] = field(default=(), compare=False)
 
 
-def fingerprint(value: Any) -> Fingerprint:
+def fingerprint(value: object) -> Fingerprint:
     """Read a value and everything that it refers to."""
-    reader = _Reader()
+    hasher = _Hasher()
     try:
-        reader.read(value)
-        reader.read_indirect()
+        hasher.read(value)
+        hasher.read_indirect()
     except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
         raise UnreadableError(str(error)) from error
     return Fingerprint(
-        reader.values.hexdigest(),
-        reader.code.hexdigest() if reader.modules else "",
-        {name: version for name in sorted(reader.libraries) if (version := version_of(name))},
-        frozenset(reader.modules),
-        reader.may_read,
-        tuple(reader.memoized),
+        hasher.values.hexdigest(),
+        hasher.code.hexdigest() if hasher.modules else "",
+        {name: version for name in sorted(hasher.libraries) if (version := version_of(name))},
+        frozenset(hasher.modules),
+        hasher.may_read,
+        tuple(hasher.memoized),
     )
 
 
-class _Reader:
+class _Hasher:
     def __init__(self) -> None:
         self.values, self.code = sha256(), sha256()
         self.sink = self.values
@@ -121,7 +150,7 @@ class _Reader:
         #: What is reached indirectly: a namespace, and a name in it or None for all.
         self.indirect: list[tuple[Any, str | None]] = []
         #: The globals that formulas can use, each with the pattern of such a name.
-        self.formula_scopes: list[tuple[dict[str, Any], str]] = []
+        self.formula_scopes: list[tuple[Namespace, str]] = []
         #: All the text that has been read, since any of it may be a formula.
         self.strings: set[str] = set()
         #: Those that have been searched for the user's methods.
@@ -132,7 +161,7 @@ class _Reader:
     def write(self, *words: object) -> None:
         self.sink.update(repr(words).encode())
 
-    def read(self, value: Any) -> None:
+    def read(self, value: object) -> None:
         if type(value) in _ATOMS:
             self.write(value)
             if type(value) is str:
@@ -173,7 +202,7 @@ class _Reader:
                     pending.append((vars(scope[name]), None))
         return [(owner, name) for owner, name in pending if not self._is_covered(owner, name)]
 
-    def _is_covered(self, owner: Any, name: str | None) -> bool:
+    def _is_covered(self, owner: object, name: str | None) -> bool:
         return (id(owner), name) in self.covered or (id(owner), None) in self.covered
 
     def _read_object(self, value: Any) -> None:
@@ -213,12 +242,12 @@ class _Reader:
         elif isinstance(value, CodeType):
             # The names of its variables and instructions are no formulas.
             strings, self.strings = self.strings, set()
-            self.read(bytecode.steps(value))
+            self.read(bytecode.instructions(value))
             self.strings = strings
         else:
             self._read_instance(value)
 
-    def _read_array(self, array: Any) -> None:
+    def _read_array(self, array: Array) -> None:
         self.write("array", str(array.dtype), array.shape)
         if array.dtype.hasobject or array.dtype.names or array.dtype.kind == "T":
             self.read(array.tolist())
@@ -246,7 +275,7 @@ class _Reader:
         else:
             self.read(column.tolist())
 
-    def _read_instance(self, value: Any) -> None:
+    def _read_instance(self, value: object) -> None:
         cls = type(value)
         if isinstance(value, MethodType):
             self.read((value.__self__, value.__func__))
@@ -277,7 +306,7 @@ class _Reader:
         else:
             self._read_state(value)
 
-    def _read_state(self, value: Any) -> None:
+    def _read_state(self, value: object) -> None:
         reducer = copyreg.dispatch_table.get(type(value))
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(reduced, str):
@@ -339,26 +368,26 @@ class _Reader:
         yield
         self.sink = before
 
-    def _read_function(self, function: Any) -> None:
+    def _read_function(self, function: FunctionType) -> None:
         self.read(
             (function.__code__, function.__defaults__, function.__kwdefaults__, vars(function))
         )
         self._read_closure(function)
-        reach = bytecode.reach(function)
-        for name, value in sorted(reach.values.items()):
+        refs = bytecode.references(function)
+        for name, value in sorted(refs.values.items()):
             if name not in _MODULE_METADATA:
                 self.covered.add((id(function.__globals__), name))
-                self._read_member(name, value, None if name in reach.whole else reach.attributes)
-        self._note_indirect(reach, function.__globals__)
-        self.may_read |= _may_read(function, reach)
+                self._read_member(name, value, None if name in refs.whole else refs.attributes)
+        self._note_indirect(refs, function.__globals__)
+        self.may_read |= _may_read(function, refs)
 
-    def _note_indirect(self, reach: bytecode.Reach, scope: dict[str, Any]) -> None:
+    def _note_indirect(self, refs: bytecode.References, scope: Namespace) -> None:
         """Note the modules that a function passes on, and the patches and formulas that it uses."""
-        for module in reach.open_modules:
+        for module in refs.open_modules:
             if not self._note_library(module.__name__):
                 self.indirect.append((vars(module), None))
-        used = list(reach.values.values())
-        for module, name in reach.taken:
+        used = list(refs.values.values())
+        for module, name in refs.taken:
             used.append(value := vars(module).get(name))
             if library_of(module.__name__) is None:
                 # The attributes that are taken from a submodule follow it in the list.
@@ -370,13 +399,13 @@ class _Reader:
             elif isinstance(value, type):
                 self._note_patches(value)
         for cls in _TABLE_CLASSES:
-            self._note_patches(cls, reach.attributes | reach.strings)
-        self.strings |= reach.strings
-        if "from_formula" in reach.attributes or any(map(_evaluates_formulas, used)):
+            self._note_patches(cls, refs.attributes | refs.strings)
+        self.strings |= refs.strings
+        if "from_formula" in refs.attributes or any(map(_evaluates_formulas, used)):
             self.formula_scopes.append((scope, r"\w+"))
-        elif reach.attributes & {"eval", "query"}:
+        elif refs.attributes & {"eval", "query"}:
             # In f"a > @{name}", any other string may supply the name.
-            computed = any(re.search(r"@($|[{%])", text) for text in reach.strings)
+            computed = any(re.search(r"@($|[{%])", text) for text in refs.strings)
             self.formula_scopes.append((scope, r"\w+" if computed else r"@(\w+)"))
 
     def _note_patches(self, cls: type, names: Collection[str] | None = None) -> None:
@@ -394,14 +423,14 @@ class _Reader:
     def _read_closure(self, function: FunctionType) -> None:
         self.read([_content(cell) for cell in function.__closure__ or ()])
 
-    def _read_class(self, cls: Any) -> None:
+    def _read_class(self, cls: type) -> None:
         self.read(cls.__bases__)
         # scikit-learn adds these by itself, and other ones to a class that was sent to a worker.
         for name, value in sorted(vars(cls).items()):
             if type(value).__name__ != "RequestMethod" and not _is_metadata(name, value):
                 self._read_member(name, value, None)
 
-    def _read_module(self, namespace: dict[str, Any], attributes: Collection[str] | None) -> None:
+    def _read_module(self, namespace: Namespace, attributes: Collection[str] | None) -> None:
         if attributes is None:
             self.covered.add((id(namespace), None))
         for name, value in sorted(namespace.items()):
@@ -410,7 +439,7 @@ class _Reader:
                 self.covered.add((id(namespace), name))
                 self._read_member(name, value, attributes)
 
-    def _read_member(self, name: str, value: Any, attributes: Collection[str] | None) -> None:
+    def _read_member(self, name: str, value: object, attributes: Collection[str] | None) -> None:
         self.write(name)
         if isinstance(value, ModuleType) and id(value) not in self.open:
             # Of a module, only what the function names: the rest may be edited freely.
@@ -428,22 +457,22 @@ def _stable_name(module: str, name: str) -> list[str]:
     return f"kstack.{tag.first_location}".split(":") if tag.first_location else [tag.name]
 
 
-def _may_read(function: FunctionType, reach: bytecode.Reach) -> bool:
+def _may_read(function: FunctionType, refs: bytecode.References) -> bool:
     """Whether a function names a reader, perhaps under an alias."""
     functions = FunctionType | BuiltinFunctionType
-    called = {value.__name__ for value in reach.values.values() if isinstance(value, functions)}
-    if any(map(_READERS.fullmatch, reach.attributes | called)):
+    called = {value.__name__ for value in refs.values.values() if isinstance(value, functions)}
+    if any(map(_READERS.fullmatch, refs.attributes | called)):
         return True
-    return "open" in reach.attributes and bytecode.opens_to_read(function)
+    return "open" in refs.attributes and bytecode.opens_to_read(function)
 
 
-def _is_metadata(name: str, value: Any) -> bool:
+def _is_metadata(name: str, value: object) -> bool:
     """Whether an entry of a class or a module is Python's own bookkeeping."""
     special = (name.startswith("__") and name.endswith("__")) or name.startswith("_abc_")
     return name in _ANNOTATIONS or (special and not callable(value))
 
 
-def _evaluates_formulas(value: Any) -> bool:
+def _evaluates_formulas(value: object) -> bool:
     if isinstance(value, MethodType):
         return value.__name__ == "from_formula"  # As are those of statsmodels.formula.api.
     if isinstance(value, ModuleType):
@@ -455,41 +484,18 @@ def _evaluates_formulas(value: Any) -> bool:
     return value is pd.eval or module.partition(".")[0] in _FORMULA_LIBRARIES
 
 
-def _is_importable(value: Any) -> bool:
+def _is_importable(value: FunctionType) -> bool:
     found: Any = sys.modules.get(value.__module__) if library_of(value.__module__) else None
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is value
 
 
-def _content(cell: Any) -> Any:
+def _content(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # The variable has not been assigned yet.
         return None
-
-
-#: Their version number is enough. Any other package may have been reinstalled under the same one.
-_RELEASED = ("numpy", "pandas", "scipy", "sklearn", "xgboost", "lightgbm", "catboost", "pyarrow")
-_PATHS = sysconfig.get_paths()
-_PACKAGES = (
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    _PATHS["purelib"],
-    _PATHS["platlib"],
-)
-#: The attribute that holds the code, for each kind of wrapper around a method.
-_WRAPPERS = {
-    "property": "fget",
-    "staticmethod": "__func__",
-    "classmethod": "__func__",
-    "partial": "func",
-    "partialmethod": "func",
-    "cached_property": "func",
-    "_lru_cache_wrapper": "__wrapped__",
-    "Accessor": "_accessor",  # pandas 3
-    "CachedAccessor": "_accessor",  # pandas 2
-}
 
 
 def library_of(module_name: str | None) -> str | None:
@@ -508,7 +514,7 @@ def library_of(module_name: str | None) -> str | None:
     return top if top in _RELEASED or is_installed(location) else None
 
 
-def is_users_code(value: Any) -> bool:
+def is_users_code(value: object) -> bool:
     """Whether an attribute of a library's class or module is code that the user has put there."""
     if isinstance(value, FunctionType):
         module = value.__globals__.get("__name__")

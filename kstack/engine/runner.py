@@ -445,9 +445,7 @@ class LongestFirst(Policy):
         if tasks := list(self._pending.values()):
             self._pool.choose_backend(tasks)
             self._size = self._pool.size
-            if self._size > 1:
-                tasks.sort(key=lambda task: -task.cost)
-            tasks.sort(key=lambda task: not self._runner.is_ready(task))
+            tasks.sort(key=lambda task: (not self._runner.is_ready(task), -self._priority(task)))
             self._pending = OrderedDict((task.key, task) for task in tasks)
         return len(tasks)
 
@@ -461,6 +459,10 @@ class LongestFirst(Policy):
             self._pending.pop(task.key, None)
             if task.key in self._runner.results:
                 self._seconds[task.member] = self._runner.results[task.key].seconds
+
+    def _priority(self, task: Task) -> float:
+        """One at a time, the order makes no difference, so it stays the user's."""
+        return task.cost if self._size > 1 else 0
 
     def _should_wait_for_cores(self) -> bool:
         """Whether the last few tasks should wait for the running ones, and then share all cores.

@@ -154,15 +154,19 @@ class TimeLimit(Policy):
         # A member that is alike may have fitted some of its tasks meanwhile.
         tasks = seed.member.tasks_of_seed(seed.repeat)
         seed.discard([task for task in tasks if not self._runner.is_pending(task)])
-        if seed.postponed or seed.member in self._timings or not self._timings:
-            return seed
-        # The guesses are rough, so they are scaled by the kindest of the errors seen so far.
-        guess = self._pace * sum(task.cost for task in seed.current.values()) / self._pool.size
-        if self._clock() + guess / 2 < self._deadline:
+        if seed.postponed or not self._looks_too_slow(seed):
             return seed
         seed.postponed = True
         self._first_seeds.append(seed)
         return None
+
+    def _looks_too_slow(self, seed: _Seed) -> bool:
+        """Whether a member that has not been timed would take twice the time that is left."""
+        if seed.member in self._timings or not self._timings:
+            return False
+        # The guesses are rough, so they are scaled by the kindest of the errors seen so far.
+        guess = self._pace * sum(task.cost for task in seed.current.values()) / self._pool.size
+        return self._clock() + guess / 2 >= self._deadline
 
     def _seconds_per_fold(self, member: MemberTasks) -> float | None:
         total, number = self._timings.get(member, (0.0, 0))

@@ -10,16 +10,17 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache, partial, wraps
 from itertools import takewhile
 from math import inf
 from pathlib import Path
 from types import FrameType
-from typing import Any, Self
+from typing import Any, AnyStr, Self
 from weakref import WeakKeyDictionary
 
+from kstack._typing import FilePath
 from kstack.engine import reads
 from kstack.engine.fingerprint import is_installed, library_of
 
@@ -138,7 +139,7 @@ class Trace:
         if flags & (os.O_WRONLY | os.O_RDWR):
             self._written.add(_absolute(path))
 
-    def note_native_read(self, given: Any) -> None:
+    def note_native_read(self, given: FilePath) -> None:
         """Take a file, or the folder or the pattern of a partitioned table."""
         if "://" in str(given) or (path := self._path(str(Path(given).expanduser()))) is None:
             return
@@ -152,7 +153,7 @@ class Trace:
             else:
                 self._note_file(part)
 
-    def note_existence(self, given: Any, *_: Any) -> None:
+    def note_existence(self, given: FilePath, *_: object) -> None:
         """Take a path of which the code asks only whether it is there."""
         path = self._path(os.fsdecode(given))
         if path is None or f"exists:{path}" in self.reads or self._may_have_written(path):
@@ -162,27 +163,27 @@ class Trace:
             self._missing.add(_absolute(path))
             self._note_in_a_copy(path, found)
 
-    def note_folder_check(self, given: Any) -> None:
+    def note_folder_check(self, given: FilePath) -> None:
         """Take a path of which the code asks only whether it is a folder."""
         path = self._path(os.fsdecode(given))
         if path is not None and not self._may_have_written(path):
             self.reads.setdefault(f"isdir:{path}", reads.path_digest("isdir", path))
 
-    def note_status(self, given: Any) -> None:
+    def note_status(self, given: FilePath) -> None:
         """Take a path whose size or age the code asks for. A file's content stands for both."""
         if (path := self._path(os.fsdecode(given))) is not None:
             self._note_file(path)
 
-    def note_variable(self, environ: Any, key: Any) -> None:
+    def note_variable(self, environ: Mapping[AnyStr, AnyStr], key: AnyStr) -> None:
         name = os.fsdecode(key)
         if name not in reads.WORKER_VARIABLES and name not in self._assigned:
             value = environ.get(key)
             self._variables.setdefault(name, None if value is None else os.fsdecode(value))
 
-    def note_assignment(self, environ: Any, key: Any, value: Any) -> None:
+    def note_assignment(self, environ: Mapping[AnyStr, AnyStr], key: AnyStr, value: AnyStr) -> None:
         self._assigned.add(os.fsdecode(key))
 
-    def note_environment(self, environ: Any) -> None:
+    def note_environment(self, environ: Mapping[AnyStr, AnyStr]) -> None:
         self.reads.setdefault("environment:", reads.environment_digest())
 
     def _path(self, text: str) -> Path | None:
@@ -316,13 +317,13 @@ def _add_audit_hook() -> None:
 
 
 def _wrap(
-    owner: Any, name: str, counts: Callable[[FrameType | None], bool], note: Callable[..., None]
+    owner: object, name: str, counts: Callable[[FrameType | None], bool], note: Callable[..., None]
 ) -> None:
     """Until the last trace ends, ``note`` each call of a function whose caller ``counts``."""
     function = getattr(owner, name)
 
     @wraps(function)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+    def wrapper(*arguments: object, **keywords: object) -> object:
         if counts(sys._getframe().f_back):
             _notify(note, *arguments)
         return function(*arguments, **keywords)
@@ -336,7 +337,7 @@ def _wrap(
             _wrapped.callback(supported.discard, wrapper)
 
 
-def _notify(note: Callable[..., None], *arguments: Any) -> None:
+def _notify(note: Callable[..., None], *arguments: object) -> None:
     for trace in filter(Trace.sees_this_thread, list(_active)):
         # A bad argument is for the call itself to complain of.
         with suppress(OSError, ValueError, TypeError, RuntimeError):

@@ -28,7 +28,7 @@ from kstack.members.combiner import blend
 from kstack.members.model import Model
 from kstack.members.parameters import with_params
 from kstack.scoring.predictions import Predictions, paired_standard_error
-from kstack.tuning.sampling import Proposal, Proposer, known_to
+from kstack.tuning.sampling import Proposal, Sampler, n_known_trials
 
 #: The number of blocks for the paired standard error, which any metric then has after one fold.
 _N_BLOCKS = 16
@@ -184,7 +184,7 @@ class Racing(Policy):
     def __init__(
         self,
         objective: Objective,
-        proposer: Proposer,
+        sampler: Sampler,
         history: Sequence[FrozenTrial],
         best: Candidate | None,
         *,
@@ -193,7 +193,7 @@ class Racing(Policy):
         deadline: float = inf,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._objective, self._runner, self._proposer = objective, objective.runner, proposer
+        self._objective, self._runner, self._sampler = objective, objective.runner, sampler
         self._history, self._best, self._on_trial = list(history), best, on_trial
         self._n_trials, self._deadline, self._clock = n_trials, deadline, clock
         self._n_folds = objective.n_folds
@@ -228,7 +228,7 @@ class Racing(Policy):
 
     def _can_propose(self) -> bool:
         number = len(self._history) + len(self._open)
-        has_history = known_to(number) <= len(self._history)
+        has_history = n_known_trials(number) <= len(self._history)
         return number < self._n_trials and has_history and not self._space_is_exhausted
 
     def _propose(self) -> None:
@@ -237,9 +237,9 @@ class Racing(Policy):
         if number:
             tried = [trial.params for trial in self._history]
             tried += [trial.proposal.params for trial in self._open]
-            proposal = self._proposer.propose(number, self._history, tried)
+            proposal = self._sampler.propose(number, self._history, tried)
         else:
-            proposal = self._proposer.as_given(self._objective.member)
+            proposal = self._sampler.as_given(self._objective.member)
         if proposal is None:
             self._space_is_exhausted = True
             return

@@ -34,9 +34,15 @@ from kstack.scoring.kinds import GET_PROBABILITIES, TAKES
 from kstack.scoring.predictions import Predictions
 from kstack.tuning.history import TuningHistory
 from kstack.tuning.racing import Candidate, Objective, Racing
-from kstack.tuning.sampling import Proposer
+from kstack.tuning.sampling import Sampler
 from kstack.tuning.spaces import Space, built_in
-from kstack.tuning.storage import claim, disk_faults, hushed, note_reads, open_study
+from kstack.tuning.storage import (
+    explaining_disk_errors,
+    is_current,
+    note_reads,
+    open_study,
+    quiet_optuna,
+)
 
 _GOALS = ("solo", "stack")
 #: A trial with less weight than this in the blend is not worth a member.
@@ -80,9 +86,9 @@ def tune(
         raise KstackError(f"{name!r} is imported, so there is nothing to fit. Tune one of yours.")
     space = options.space or built_in(name, member)
     direction = StudyDirection.MAXIMIZE if metric.greater_is_better else StudyDirection.MINIMIZE
-    with hushed(), resources.runner(RunContext(definition.seed)) as runner:
-        proposer = Proposer(space, definition.seed, direction)
-        proposer.as_given(member)  # A faulty space fails here, before any fit.
+    with quiet_optuna(), resources.runner(RunContext(definition.seed)) as runner:
+        sampler = Sampler(space, definition.seed, direction)
+        sampler.as_given(member)  # A faulty space fails here, before any fit.
         scratch = Results(definition, duplicates=dict(results.duplicates))
         level, others = _run_other_members(scratch, options, runner)
         objective = Objective(
@@ -96,20 +102,20 @@ def tune(
             [runner.context.digests(other.oof) for other in objective.partners],
             definition.seed,
         )
-        about = {"metric": metric.name, "goal": options.goal}
+        attrs = {"metric": metric.name, "goal": options.goal}
         # A study that is outdated is left as it is, and the next one begins beside it.
         while True:
-            with open_study(resources.caches, identity, name, direction, about) as (study, file):
-                with disk_faults(file):
-                    usable = claim(study, name, runner.store.cache, may_read=as_given.may_read)
+            with open_study(resources.caches, identity, name, direction, attrs) as (study, file):
+                with explaining_disk_errors(file):
+                    usable = is_current(study, name, runner.store.cache, may_read=as_given.may_read)
                 if usable:
-                    _extend(study, file, objective, proposer, options.n_trials, deadline)
+                    _extend(study, file, objective, sampler, options.n_trials, deadline)
                     break
             identity = digest(identity)
         best = _best(study)
         assert best is not None
-        winner = with_params(member, proposer.replay(best)) if best.number else None
-        more = _worth_keeping(study, objective, proposer, others, options.keep)
+        winner = with_params(member, sampler.replay(best)) if best.number else None
+        more = _worth_keeping(study, objective, sampler, others, options.keep)
         chosen = [objective.tasks(one) for one in (winner or member, *more.values())]
         runner.store.record_use(
             chosen, f"tune {space_digest}", level.dataset, runner.context.digests
@@ -172,7 +178,7 @@ def _extend(
     study: optuna.Study,
     file: Path | None,
     objective: Objective,
-    proposer: Proposer,
+    sampler: Sampler,
     n_trials: int,
     deadline: float,
 ) -> None:
@@ -182,7 +188,7 @@ def _extend(
     with runner.progress.bar(f"Tuning {objective.name}", missing, "trial") as bar:
 
         def store(trial: FrozenTrial) -> None:
-            with disk_faults(file):
+            with explaining_disk_errors(file):
                 note_reads(study, runner.reads)
                 study.add_trial(trial)
             if trial.state == TrialState.COMPLETE and (best := _best(study)):
@@ -190,11 +196,11 @@ def _extend(
             bar.update()
 
         if missing:
-            best = _best_candidate(study, objective, proposer)
+            best = _best_candidate(study, objective, sampler)
             runner.run(
                 Racing(
                     objective,
-                    proposer,
+                    sampler,
                     stored,
                     best,
                     n_trials=n_trials,
@@ -211,19 +217,19 @@ def _extend(
 
 
 def _best_candidate(
-    study: optuna.Study, objective: Objective, proposer: Proposer
+    study: optuna.Study, objective: Objective, sampler: Sampler
 ) -> Candidate | None:
     """The study's best trial with all its folds, which are fitted again if the cache lacks them."""
     if (best := _best(study)) is None:
         return None
-    candidate = objective.candidate(proposer.replay(best), best.number)
+    candidate = objective.candidate(sampler.replay(best), best.number)
     return candidate if objective.complete([candidate], objective.n_folds) else None
 
 
 def _worth_keeping(
     study: optuna.Study,
     objective: Objective,
-    proposer: Proposer,
+    sampler: Sampler,
     others: Sequence[Predictions],
     keep: int,
 ) -> dict[str, Model | Combiner]:
@@ -236,11 +242,11 @@ def _worth_keeping(
         return {}
     best, n_folds = _best(study), objective.n_folds
     numbers = {
-        objective.candidate(proposer.replay(trial), trial.number): trial.number
+        objective.candidate(sampler.replay(trial), trial.number): trial.number
         for trial in study.get_trials(deepcopy=False)
         if trial.value is not None and trial != best
     }
-    winner = _best_candidate(study, objective, proposer)
+    winner = _best_candidate(study, objective, sampler)
     # Unlike a metric that moves in steps, log loss gives each member its due.
     combiner = BestWeights(None if objective.level.dataset.task == "regression" else "logloss")
 
@@ -266,7 +272,7 @@ def _summary(name: str, study: optuna.Study, more: Collection[str]) -> str:
     trials, best = study.get_trials(deepcopy=False), _best(study)
     assert best is not None
     states = [trial.state for trial in trials]
-    tally = f"{count(len(trials), 'trial')}, {states.count(TrialState.PRUNED)} dropped early"
+    tally = f"{count(len(trials), 'trial')}, {states.count(TrialState.PRUNED)} pruned"
     if failed := [trial for trial in trials if trial.state == TrialState.FAIL]:
         tally += f", {len(failed)} failed ({failed[0].user_attrs.get('error')})"
     metric = study.user_attrs["metric"]

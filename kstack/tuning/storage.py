@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import optuna
 from filelock import FileLock, Timeout
@@ -25,7 +24,7 @@ _FOLDER = "studies"
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
+def quiet_optuna() -> Iterator[None]:
     """Keep Optuna from logging each step, and from calling its samplers' options experimental."""
     before = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -44,14 +43,14 @@ def open_study(
     identity: str,
     name: str,
     direction: StudyDirection,
-    about: Mapping[str, Any],
+    attrs: Mapping[str, object],
 ) -> Iterator[tuple[Study, Path | None]]:
     """The study with this identity, and its file. No other process adds to it meanwhile."""
     if not caches:
-        yield _labelled(optuna.create_study(study_name=name, direction=direction), about), None
+        yield _with_attrs(optuna.create_study(study_name=name, direction=direction), attrs), None
         return
     folder, ending = caches[0] / _FOLDER, f"-{identity[:16]}.log"
-    with disk_faults(folder):
+    with explaining_disk_errors(folder):
         folder.mkdir(exist_ok=True)
         # The system frees this lock when its holder is killed, which Optuna's own it does not.
         lock = FileLock(folder / f"{identity[:16]}.lock")
@@ -61,18 +60,18 @@ def open_study(
             notice(f"Waiting for another process that is tuning {name!r} in the same way.")
             lock.acquire()
     try:
-        with disk_faults(folder):
+        with explaining_disk_errors(folder):
             found = [file for cache in caches for file in (cache / _FOLDER).glob(f"*{ending}")]
             file = folder / (found[0].name if found else re.sub(r"\W+", "_", name)[:30] + ending)
             if found and found[0] != file:
                 shutil.copyfile(found[0], file)
-            study = _labelled(read_study(file, name, direction), about)
+            study = _with_attrs(read_study(file, name, direction), attrs)
         yield study, file
     finally:
         lock.release()
 
 
-def claim(study: Study, name: str, cache: Cache | None, *, may_read: bool) -> bool:
+def is_current(study: Study, name: str, cache: Cache | None, *, may_read: bool) -> bool:
     """Say whether a study's trials still hold, and in a new one note what will tell that later.
 
     They do not once the member has been refreshed, or something that their fits read has changed.
@@ -88,7 +87,7 @@ def claim(study: Study, name: str, cache: Cache | None, *, may_read: bool) -> bo
         return True
     if attrs.get("outdated"):
         return False
-    if cache.predates_refresh((name, study.study_name), attrs.get("refreshes"), borrowed=True):
+    if cache.predates_refresh((name, study.study_name), attrs.get("refreshes"), read_only=True):
         # The refresh may be known only to a folder that the next call goes without.
         study.set_user_attr("outdated", True)
         return False
@@ -130,7 +129,7 @@ def read_study(file: Path, name: str, direction: StudyDirection) -> Study:
 
 
 @contextmanager
-def disk_faults(path: Path | None) -> Iterator[None]:
+def explaining_disk_errors(path: Path | None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -140,8 +139,8 @@ def disk_faults(path: Path | None) -> Iterator[None]:
         ) from error
 
 
-def _labelled(study: Study, about: Mapping[str, Any]) -> Study:
-    for key, value in {"format": FORMAT, **about}.items():
+def _with_attrs(study: Study, attrs: Mapping[str, object]) -> Study:
+    for key, value in {"format": FORMAT, **attrs}.items():
         if key not in study.user_attrs:
             study.set_user_attr(key, value)
     return study

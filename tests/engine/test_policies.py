@@ -18,7 +18,7 @@ from kstack.engine.tasks import Failure, MemberTasks, RunContext
 from kstack.engine.time_limit import TimeLimit
 from kstack.members.base import FoldResult, LevelData, Prepared
 from kstack.tuning.racing import Objective, Racing
-from kstack.tuning.sampling import Proposer
+from kstack.tuning.sampling import Sampler
 from tests.helpers import quiet_stack
 
 X = np.random.RandomState(0).randn(400, 1)
@@ -207,9 +207,9 @@ def race(size, seconds_of, n_trials=14, deadline=inf):
     runner, trials = make_runner(size, simulate), []
     member = Model(DummyRegressor(strategy="constant", constant=0.5))
     objective = Objective("m", member, LevelData(STACK.dataset, STACK.folds), runner)
-    proposer = Proposer(space, 0, optuna.study.StudyDirection.MINIMIZE)
+    sampler = Sampler(space, 0, optuna.study.StudyDirection.MINIMIZE)
     options = {"on_trial": trials.append, "deadline": deadline, "clock": runner.pool.clock}
-    runner.run(Racing(objective, proposer, [], None, n_trials=n_trials, **options))
+    runner.run(Racing(objective, sampler, [], None, n_trials=n_trials, **options))
     return trials, Counter(task.member.spec.estimator.constant for task, _, _ in runner.pool.log)
 
 
