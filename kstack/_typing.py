@@ -1,24 +1,32 @@
-"""Names for the types that every layer passes around."""
+"""Type aliases that all of kstack shares."""
 
 import os
+from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
+#: Row positions, or other integer codes with one for each row.
 Rows: TypeAlias = NDArray[np.intp]
+#: The training rows and the validation rows.
 Split: TypeAlias = tuple[Rows, Rows]
 FilePath: TypeAlias = str | os.PathLike[str]
 
 #: A DataFrame, a 2-D array or a CSR matrix. SciPy ships no types to put in a union.
 Table: TypeAlias = Any
 
+#: An option such as ``groups=``: the name of a column, or a value for each row.
+ColumnOption: TypeAlias = Hashable | ArrayLike
+
 #: Numbers about one fit, such as its best round or a combiner's weights. It is stored as JSON.
 FitInfo: TypeAlias = dict[str, Any]
 
 TaskType: TypeAlias = Literal["binary", "multiclass", "regression"]
+#: What the numbers of a prediction are.
 Kind: TypeAlias = Literal["probability", "margin", "rank", "label", "value"]
+#: What a metric scores. "order" is any score that ranks rows; "top" is the K likeliest classes.
 Need: TypeAlias = Literal["probability", "order", "top", "label", "value"]
 
 

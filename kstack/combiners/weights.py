@@ -15,9 +15,8 @@ from kstack.combiners.base import Combiner, CombinerContext, MemberArrays, covar
 from kstack.combiners.linear import Linear
 from kstack.combiners.solvers import minimise, minimise_quadratic
 from kstack.data.target import Target
-from kstack.data.validation import suit_metric
 from kstack.exceptions import KstackError
-from kstack.scoring.metrics import Metric, Scoring, find_metric
+from kstack.scoring.metrics import Metric, Scoring, find_metric, suit_metric
 from kstack.scoring.thresholds import decide, fit_decision, has_many_classes, is_fitted_for
 
 _SQUARED = (

@@ -26,7 +26,7 @@ _DIGITS = {
 
 
 class Amounts:
-    """Some texts, each split into its sign, its digits and its unit.
+    """A parser for amounts. It splits each text into its sign, its digits and its unit.
 
     Examples
     --------
@@ -40,14 +40,14 @@ class Amounts:
         self._parts = texts.str.extract(_AMOUNT, flags=re.VERBOSE).fillna("")
         self._infinite = texts.str.fullmatch("(?i)[-+]?inf(inity)?").to_numpy(bool)
         self._parts.loc[self._infinite, "sign"] = texts[self._infinite].str[0]
-        singular = self._parts["suffix"].str.replace("(?<=[a-z]{2})s$", "", regex=True)
-        self._units = self._parts["prefix"] + singular
+        singular_suffix = self._parts["suffix"].str.replace("(?<=[a-z]{2})s$", "", regex=True)
+        self._units = self._parts["prefix"] + singular_suffix
         counts = self._units[self._units != ""].value_counts()
-        #: The currencies, units and per cent signs that occur, from the commonest.
+        #: The currencies, units and per cent signs that occur, most frequent first.
         self.units: list[str] = counts.index.tolist()
         self.unit = self.units[0] if self.units else ""
         # A word beside only some of the numbers may scale them, as the k of 12k does.
-        if is_word(self.unit) and counts.iloc[0] < self.has_digits.sum() / 2:
+        if is_word_unit(self.unit) and counts.iloc[0] < self.has_digits.sum() / 2:
             self.unit = ""
 
     @property
@@ -56,7 +56,7 @@ class Amounts:
         return (self._parts["digits"] != "").to_numpy(bool)
 
     def decimal_marks(self) -> list[str]:
-        """The marks that read the most texts. Two only if they give different numbers."""
+        """The decimal marks that parse the most texts: two if ambiguous, none if none is used."""
         digits = self._parts["digits"]
         if not digits.str.contains("[.,]").any():
             return []
@@ -64,15 +64,15 @@ class Amounts:
         return [mark for mark, count in counts.items() if count == max(counts.values())]
 
     def usual_decimal_mark(self) -> str | None:
-        """The mark that such amounts have by convention, where the digits allow both."""
+        """The conventional decimal mark for this unit, to break a tie between the two."""
         if not self._parts["digits"].str.contains(",").any():
             return None if self.unit in ("€", "EUR") else "."
         return "." if self.unit in ("$", "US$", "USD", "£", "GBP", "¥", "₹") else None
 
     def values(self, decimal: str) -> Array:
-        """The numbers, with NaN for what is not one or has another unit. 12% is 0.12."""
+        """The numbers. 12% is 0.12. A text that is no number, or has another unit, is NaN."""
         parts = self._parts
-        bare_allowed = not is_word(self.unit)
+        bare_allowed = not is_word_unit(self.unit)
         same_unit = (self._units == self.unit) | ((self._units == "") & bare_allowed)
         readable = same_unit & parts["digits"].str.fullmatch(_DIGITS[decimal]).astype(bool)
         digits = parts["digits"].str.replace(f"[^0-9{decimal}]", "", regex=True)
@@ -80,25 +80,25 @@ class Amounts:
         plain = (digits.str.replace(",", ".") + exponent).where(readable)
         signs = parts["bracket"] + parts["sign"] + parts["inner_sign"] + parts["trailing_sign"]
         sign = np.where(signs.str.contains("[-(]"), -1.0, 1.0)
-        sizes = pd.to_numeric(plain, errors="coerce").to_numpy(np.float64)
-        return np.asarray(sign * np.where(self._infinite, np.inf, sizes))
+        magnitudes = pd.to_numeric(plain, errors="coerce").to_numpy(np.float64)
+        return np.asarray(sign * np.where(self._infinite, np.inf, magnitudes))
 
 
 def decimal_mark_of(table: pd.DataFrame, text_columns: Iterable[Hashable]) -> str | None:
-    """The mark that a table's first rows show, in some text columns or else in its floats."""
-    start = table.iloc[:1000]
-    shown = set()
+    """A table's decimal mark, judging by its first rows: by ``text_columns``, or else by floats."""
+    head = table.iloc[:1000]
+    found_marks = set()
     for name in text_columns:
-        texts = texts_of(start[name].dropna().unique())
+        texts = texts_of(head[name].dropna().unique())
         if not re.search(r"\d[.,]\d", "\n".join(texts.tolist())):
             continue
         amounts = Amounts(pd.Series(texts))
         marks = amounts.decimal_marks()
         if len(marks) == 1 and np.isfinite(amounts.values(marks[0])).mean() > 0.9:
-            shown.add(marks[0])
-    if not shown and (start.select_dtypes(float).astype(float) % 1 > 0).any(axis=None):
+            found_marks.add(marks[0])
+    if not found_marks and (head.select_dtypes(float).astype(float) % 1 > 0).any(axis=None):
         return "."
-    return shown.pop() if len(shown) == 1 else None
+    return found_marks.pop() if len(found_marks) == 1 else None
 
 
 def is_amount(text: str) -> bool:
@@ -106,10 +106,10 @@ def is_amount(text: str) -> bool:
     return bool(re.match(_AMOUNT, _normalised(text), re.VERBOSE))
 
 
-def _normalised(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).strip().translate(_PLAIN_SIGNS)
-
-
-def is_word(unit: str) -> bool:
+def is_word_unit(unit: str) -> bool:
     """Whether a unit is something other than a currency or a per cent sign."""
     return not re.fullmatch(f"|%|{_CURRENCY}", unit)
+
+
+def _normalised(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip().translate(_PLAIN_SIGNS)

@@ -1,7 +1,7 @@
 """What each column holds: numbers, dates or categories.
 
-That is decided once, from the training and test tables together. Every table is then read by those
-types, whichever way it spells its numbers and dates.
+`ColumnTypes.inferred` decides that once, from the training and test tables together.
+`ColumnTypes.convert` then applies those types to any table, however it formats numbers and dates.
 """
 
 import unicodedata
@@ -11,15 +11,15 @@ from dataclasses import dataclass, field, replace
 from datetime import tzinfo
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from kstack._typing import Array, Rows
-from kstack.data.amounts import DECIMAL_MARKS, Amounts, decimal_mark_of, is_amount, is_word
+from kstack.data.amounts import DECIMAL_MARKS, Amounts, decimal_mark_of, is_amount, is_word_unit
 from kstack.data.dates import (
-    ORDERS,
+    DATE_ORDERS,
     DateTexts,
     are_seasons,
     as_iso,
@@ -33,18 +33,18 @@ from kstack.exceptions import KstackError
 from kstack.messages import count, notice, some, suggest
 
 #: What people and spreadsheets put in place of a number or a date, in lower case.
-_MARKERS = frozenset(
+_MISSING_MARKERS = frozenset(
     {text.lower() for text in MISSING}
     | {"?", "??", "-", "--", "---", "\u2013", "\u2014", ".", "..", "...", "\\n", "nat", "nil"}
     | {"n.a.", "n.a", "n/d", "missing", "unknown", "not available", "0000-00-00"}
     | {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "0000-00-00 00:00:00"}
 )
 #: A type is decided from this many distinct values, evenly spread.
-_SAMPLE = 5000
+_SAMPLE_SIZE = 5000
 #: A column with more distinct numbers or dates than this is a quantity, and not a set of codes.
-MANY_VALUES = 20
+_MANY_VALUES = 20
 #: A column with more distinct values than this is of little use as categories.
-_MOST_LEVELS = 100
+_MAX_LEVELS = 100
 _KEEP_RAW = "keep_raw=[{!r}] (--keep-raw)"
 
 
@@ -64,11 +64,11 @@ class Dates:
 
     order: str | None = None
     mean_year: int = 2000
-    #: Whether its offsets from UTC vary, so that each time is read as the local clock showed it.
+    #: Whether its offsets from UTC vary. Times are then kept as local times, without the offset.
     local: bool = False
-    #: The time zone of that clock, if the column's dtype names one.
+    #: The time zone of those local times, if the column's dtype names one.
     zone: tzinfo | None = None
-    #: Whether it has no time in UTC, so that one in another table is not a local time.
+    #: Whether all its offsets are non-zero, so that UTC in another table cannot be local time.
     never_utc: bool = False
     markers: frozenset[str] = frozenset()
 
@@ -77,23 +77,28 @@ class Dates:
 class Categories:
     """A column of text or categories."""
 
-    #: The training table's levels. Of text that seldom repeats, only those such as "None".
+    #: The training table's levels. For mostly unique text, only those in `MISSING`, like "None".
     levels: pd.Index
     has_missing: bool
 
     def respellings(self, texts: pd.Index) -> dict[str, str | float]:
-        """What the training table calls those of ``texts`` that it spells in another way."""
+        """The training table's spelling for each of ``texts`` that it spells differently."""
         unseen = texts[~texts.isin(self.levels)]
-        found = {text: self._by_folded.get(_folded(text)) for text in unseen.tolist()}
+        matches = {text: self._by_folded.get(_normalised(text)) for text in unseen.tolist()}
         missing = dict.fromkeys(unseen[unseen.isin(MISSING)], np.nan) if self.has_missing else {}
-        return missing | {text: level for text, level in found.items() if level is not None}
+        return missing | {text: level for text, level in matches.items() if level is not None}
 
     @cached_property
     def _by_folded(self) -> dict[str, str]:
         levels = self.levels.tolist()
-        folded = [_folded(level) for level in levels]
-        counts = Counter(folded)
-        return {key: level for key, level in zip(folded, levels, strict=True) if counts[key] == 1}
+        normalised = [_normalised(level) for level in levels]
+        counts = Counter(normalised)
+        return {
+            key: level for key, level in zip(normalised, levels, strict=True) if counts[key] == 1
+        }
+
+
+ColumnType: TypeAlias = Numbers | Dates | Categories
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,26 +109,30 @@ class ColumnTypes:
     date_order: str | None = None
     keep_raw: Collection[Hashable] = ()
     #: Columns that hold numbers in the training table as it was given have no entry.
-    columns: Mapping[Hashable, Numbers | Dates | Categories] = field(default_factory=dict)
+    columns: Mapping[Hashable, ColumnType] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for option, choices in (("decimal", DECIMAL_MARKS), ("date_order", ORDERS)):
+        for option, choices in (("decimal", DECIMAL_MARKS), ("date_order", DATE_ORDERS)):
             if (value := getattr(self, option)) not in (None, *choices):
                 raise KstackError(f"There is no {option}={value!r}. {suggest(value, choices)}")
 
     def levels_like_missing(self, column: pd.Series) -> Collection[str]:
-        """A training column's levels that a file would otherwise give as missing, like "None"."""
-        found = self.columns.get(column.name)
-        levels = found.levels if isinstance(found, Categories) else column.dropna().unique()
+        """A training column's levels that pandas would read as missing, such as "None"."""
+        column_type = self.columns.get(column.name)
+        levels = (
+            column_type.levels if isinstance(column_type, Categories) else column.dropna().unique()
+        )
         return {level for level in MISSING[1:] if level in levels}
 
     def inferred(self, train: pd.DataFrame, test: Mapping[Hashable, pd.Series]) -> "ColumnTypes":
-        """These options, with a type for each column. ``test`` has the columns of that name."""
-        columns: dict[Hashable, Numbers | Dates | Categories] = {}
+        """A copy with a type for each column. ``test`` holds the matching test columns by name."""
+        columns: dict[Hashable, ColumnType] = {}
         for name, column in train.items():
-            found = None if name in self.keep_raw else _quantity_type(column, test.get(name))
-            if found or holds_strings(column) or column.dtype == "category":
-                columns[name] = found or _categories(column)
+            found = None if name in self.keep_raw else _number_or_date_type(column, test.get(name))
+            if found:
+                columns[name] = found
+            elif holds_strings(column) or column.dtype == "category":
+                columns[name] = _category_type(column)
         return replace(self, columns=columns)
 
     def convert(
@@ -133,26 +142,28 @@ class ColumnTypes:
 
         ``like`` is the converted training table, unless ``table`` is the training table itself.
         """
-        types = {name: found for name, found in self.columns.items() if name in table}
+        types = {name: column_type for name, column_type in self.columns.items() if name in table}
         if like is not None:
-            types |= self._types_of_clean_columns(table, like)
+            types |= self._types_of_new_text(table, like)
         converter = _Converter(table, where, self, types)
         converted = table.copy(deep=False)
-        for name, found in types.items():
+        for name, column_type in types.items():
             column = table[name]
-            if isinstance(found, Numbers):
-                new = converter.numbers(column, found, None if like is None else like[name])
-            elif isinstance(found, Dates):
-                new = converter.dates(column, found)
+            if isinstance(column_type, Numbers):
+                new = converter.numbers(column, column_type, None if like is None else like[name])
+            elif isinstance(column_type, Dates):
+                new = converter.dates(column, column_type)
             elif name in self.keep_raw:
                 continue
+            elif like is None:
+                new = _merge_unicode_forms(column)
             else:
-                new = _composed(column) if like is None else _respelled(column, found, where)
+                new = _respell_levels(column, column_type, where)
             if new is not column:
                 converted[name] = new
         return converted
 
-    def _types_of_clean_columns(
+    def _types_of_new_text(
         self, table: pd.DataFrame, like: pd.DataFrame
     ) -> dict[Hashable, Numbers | Dates]:
         """Types for text in ``table`` where the training table needed no conversion."""
@@ -167,14 +178,19 @@ class ColumnTypes:
         return types
 
 
-def _quantity_type(column: pd.Series, test: pd.Series | None) -> Numbers | Dates | None:
+def is_missing_marker(texts: pd.Series) -> pd.Series:
+    """Whether each text is one that commonly stands for a missing number or date."""
+    return texts.str.strip().str.lower().isin(_MISSING_MARKERS)
+
+
+def _number_or_date_type(column: pd.Series, test: pd.Series | None) -> Numbers | Dates | None:
     if column.dtype == "category":
         return None
     if column.dtype.kind == "M" or pd.api.types.infer_dtype(column) in ("date", "datetime"):
-        return _date_type(_sample(column), column, test)
+        return _date_type(_sample_texts(column), column, test)
     if not _holds_text(column):
         return None
-    texts = _sample(column)
+    texts = _sample_texts(column)
     # A few values show that most text is neither, which saves reading the rest of it.
     examples = texts[:: 1 + len(texts) // 20].tolist()
     if any(map(may_be_date, examples)) and (dates := _date_type(texts, column, test)):
@@ -183,163 +199,176 @@ def _quantity_type(column: pd.Series, test: pd.Series | None) -> Numbers | Dates
 
 
 def _date_type(texts: pd.Series, column: pd.Series, test: pd.Series | None) -> Dates | None:
-    texts = texts[~is_marker(texts)].reset_index(drop=True)
+    """The type of a column of dates, or None. ``texts`` is a sample of its distinct values."""
+    texts = texts[~is_missing_marker(texts)].reset_index(drop=True)
     if texts.empty or (dates := DateTexts(texts)).share_like_dates < 0.9 or are_seasons(texts):
         return None
-    orders, offsets = dates.orders(), set(dates.offsets().fillna(np.inf))
-    unread = texts[dates.local_times(next(iter(orders), None)).isna()]
-    if len(unread) > len(texts) / 2 and not unread.str.contains(r"[^\W\d]").all():
+    orders = dates.orders()
+    offsets = set(dates.offsets().fillna(np.inf))  # Infinity stands for no stated offset.
+    unparsed = texts[dates.local_times(next(iter(orders), None)).isna()]
+    if len(unparsed) > len(texts) / 2 and not unparsed.str.contains(r"[^\W\d]").all():
         return None  # Codes such as 12-34-56.
     zone = column.dt.tz if column.dtype.kind == "M" and offsets != {np.inf} else None
     in_utc, never_utc = offsets == {0}, offsets.isdisjoint({0, np.inf})
-    if test is not None and len(more := _sample(test)):
-        test_dates = DateTexts(more[~is_marker(more)])
+    if test is not None and len(test_texts := _sample_texts(test)):
+        test_dates = DateTexts(test_texts[~is_missing_marker(test_texts)])
         orders = [order for order in orders if order in test_dates.orders()] or orders
         test_offsets = set(test_dates.offsets().fillna(np.inf))
         # Where the test table's local times are lost, both tables are read in UTC.
         in_utc = in_utc or (never_utc and zone is None and test_offsets == {0})
         offsets |= test_offsets
+    are_markers = _are_rare_exceptions(unparsed, texts, column)
     return Dates(
-        orders[0] if len(orders) == 1 else None,
-        dates.mean_year(next(iter(orders), None)),
+        order=orders[0] if len(orders) == 1 else None,
+        mean_year=dates.mean_year(next(iter(orders), None)),
         local=len(offsets) > 1 and not in_utc,
         zone=zone,
         never_utc=never_utc,
-        markers=frozenset(unread) if _are_strays(unread, texts, column) else frozenset(),
+        markers=frozenset(unparsed) if are_markers else frozenset(),
     )
 
 
 def _number_type(texts: pd.Series, column: pd.Series) -> Numbers | None:
-    texts = texts[~is_marker(texts)]
+    """The type of a column of numbers, or None. ``texts`` is a sample of its distinct values."""
+    texts = texts[~is_missing_marker(texts)]
     amounts = Amounts(texts)
     marks = amounts.decimal_marks()
     values = amounts.values(next(iter(marks), "."))
     # Leading zeros mark a code.
-    unread = texts[np.isnan(values) | texts.str.match(r"0\d")]
-    if len(unread) and not _are_strays(unread, texts, column):
-        if amounts.has_digits.all() and len(texts) > MANY_VALUES and 1 < len(amounts.units) <= 5:
+    unparsed = texts[np.isnan(values) | texts.str.match(r"0\d")]
+    if len(unparsed) and not _are_rare_exceptions(unparsed, texts, column):
+        if amounts.has_digits.all() and len(texts) > _MANY_VALUES and 1 < len(amounts.units) <= 5:
             notice(
                 f"Column {column.name!r} has several units ({some(amounts.units)}), so it is read "
                 "as text. If it is a quantity, convert it to one unit."
             )
         return None
-    if is_word(amounts.unit) and len(texts) <= MANY_VALUES:
+    if is_word_unit(amounts.unit) and len(texts) <= _MANY_VALUES:
         return None
     distinct = pd.Series(column.dropna().unique(), dtype=object)
     plain = pd.to_numeric(distinct[~distinct.isin(MISSING)], errors="coerce").notna().all()
     if plain and len(marks) < 2 and not ((values % 1).any() and _seldom_repeats(column)):
-        return None  # Any reader gives numbers for these, so the user has made them text.
-    return Numbers(marks[0] if len(marks) == 1 else None, amounts.unit, frozenset(unread))
+        return None  # pandas would have read these as numbers, so the user made them text.
+    return Numbers(marks[0] if len(marks) == 1 else None, amounts.unit, frozenset(unparsed))
 
 
-def _categories(column: pd.Series) -> Categories:
+def _category_type(column: pd.Series) -> Categories:
     levels = texts_of(column.dropna().unique())
-    if holds_strings(column) and (changes := _decomposed_twins(levels)):
+    if holds_strings(column) and (changes := _unicode_duplicates(levels)):
         levels = levels.drop(list(changes))
     if len(levels) > max(len(column) / 2, 1000):
         return Categories(levels[levels.isin(MISSING)], column.hasnans)
-    if 1 < len(levels) <= _MOST_LEVELS and holds_strings(column):
-        alike = levels[levels.map(_folded).duplicated(keep=False)]
-        if 0 < len(alike) <= 10 and alike.str.len().min() > 2:
+    if 1 < len(levels) <= _MAX_LEVELS and holds_strings(column):
+        similar = levels[levels.map(_normalised).duplicated(keep=False)]
+        if 0 < len(similar) <= 10 and similar.str.len().min() > 2:
             notice(
                 f"Column {column.name!r} has levels that differ only in letter case or punctuation "
-                f"({some(sorted(alike, key=_folded))}). They count as different levels."
+                f"({some(sorted(similar, key=_normalised))}). They count as different levels."
             )
     return Categories(levels.unique(), column.hasnans)
 
 
 class _Converter:
-    """Converts the columns of one table, which has one way of writing numbers and of dates."""
+    """Converts one table's columns. Where one is ambiguous, the table's other columns decide."""
 
     def __init__(
         self,
         table: pd.DataFrame,
         where: str,
         options: ColumnTypes,
-        types: Mapping[Hashable, Numbers | Dates | Categories],
+        types: Mapping[Hashable, ColumnType],
     ) -> None:
-        self.table, self.where, self.options, self.types = table, where, options, types
+        self.table = table
+        self.where = where
+        self.options = options
+        self.types = types
 
-    def numbers(self, column: pd.Series, found: Numbers, like: pd.Series | None) -> pd.Series:
+    def numbers(self, column: pd.Series, column_type: Numbers, like: pd.Series | None) -> pd.Series:
         if column.dtype.kind in "biuf":
-            self._check_unit(column, "", found, like)
+            self._check_unit(column, "", column_type, like)
             return column
         codes, texts = _factorize(column)
-        truths = texts.str.lower().map({"true": 1.0, "false": 0.0}).to_numpy(np.float64)
+        booleans = texts.str.lower().map({"true": 1.0, "false": 0.0}).to_numpy(np.float64)
         plain = pd.to_numeric(texts, errors="coerce").to_numpy(np.float64)
-        # The digits of a long column are not taken apart only because it has a marker in it.
+        # Fast path: plain numbers and missing markers need none of the slow parsing in `Amounts`.
         rest = texts[np.isnan(plain)]
-        if self.options.decimal != "," and self._decimal_mark != "," and is_marker(rest).all():
+        decimal_comma = self.options.decimal == "," or self._table_decimal_mark == ","
+        if not decimal_comma and is_missing_marker(rest).all():
             values, unit = plain, ""
         else:
             amounts = Amounts(texts)
-            values, unit = amounts.values(self._decimal_for(amounts, column, found)), amounts.unit
-        values = np.where(np.isnan(truths), values, truths)
-        self._report_unread(column, texts, np.isnan(values), found.markers, "numbers")
+            values = amounts.values(self._decimal_for(amounts, column, column_type))
+            unit = amounts.unit
+        values = np.where(np.isnan(booleans), values, booleans)
+        self._report_unparsed(column, texts, np.isnan(values), column_type.markers, "numbers")
         converted = pd.Series(np.append(values, np.nan)[codes], column.index, name=column.name)
-        self._check_unit(converted, unit, found, like)
+        self._check_unit(converted, unit, column_type, like)
         whole = not converted.hasnans and (np.abs(values) < 2**53).all() and not (values % 1).any()
         return converted.astype(np.int64) if whole else converted
 
-    def dates(self, column: pd.Series, found: Dates) -> pd.Series:
+    def dates(self, column: pd.Series, column_type: Dates) -> pd.Series:
         if column.dtype.kind == "M":
-            return self._local_times(column, column.name, found) if found.local else column
-        held = pd.api.types.infer_dtype(column)
-        if not found.local and (
-            held in ("date", "datetime") or (held == "string" and is_iso(column))
+            if column_type.local:
+                return self._local_times(column, column.name, column_type)
+            return column
+        inferred = pd.api.types.infer_dtype(column)
+        if not column_type.local and (
+            inferred in ("date", "datetime") or (inferred == "string" and is_iso(column))
         ):
             return column
         codes, texts = _factorize(column)
         if texts.empty:
             return column
         dates = DateTexts(texts)
-        times = dates.local_times(self._order_for(dates, column, found), found.mean_year)
+        order = self._order_for(dates, column, column_type)
+        times = dates.local_times(order, column_type.mean_year)
         offsets = dates.offsets()
         in_utc = times - pd.to_timedelta(offsets.fillna(0), "min").astype("m8[us]")
-        if not found.local:
+        if not column_type.local:
             times = in_utc
-        elif found.zone is not None or offsets.eq(0).all():
-            local = self._local_times(in_utc.dt.tz_localize("UTC"), column.name, found)
+        elif column_type.zone is not None or offsets.eq(0).all():
+            local = self._local_times(in_utc.dt.tz_localize("UTC"), column.name, column_type)
             times = times.where(offsets.isna(), local)
-        self._report_unread(column, texts, times.isna().to_numpy(), found.markers, "dates")
+        self._report_unparsed(column, texts, times.isna().to_numpy(), column_type.markers, "dates")
         iso = np.append(as_iso(times).to_numpy(object), np.nan)[codes]
         return pd.Series(iso, column.index, column.dtype if holds_strings(column) else object)
 
-    def _local_times(self, times: pd.Series, name: Hashable, found: Dates) -> pd.Series:
-        """Times without a zone, as the training table's clock shows them."""
+    def _local_times(self, times: pd.Series, name: Hashable, column_type: Dates) -> pd.Series:
+        """Times without a zone, in the training table's local time."""
         if times.dt.tz is None:
             return times
-        if found.zone is not None:
-            times = times.dt.tz_convert(found.zone)
-        elif found.never_utc and str(times.dt.tz) == "UTC":
+        if column_type.zone is not None:
+            times = times.dt.tz_convert(column_type.zone)
+        elif column_type.never_utc and str(times.dt.tz) == "UTC":
             raise KstackError(
                 f"{self.where} has {name!r} in UTC, and the training table in local time. "
                 "Write each time with its local offset from UTC."
             )
         return pd.Series(times.dt.tz_localize(None))
 
-    def _decimal_for(self, amounts: Amounts, column: pd.Series, found: Numbers) -> str:
+    def _decimal_for(self, amounts: Amounts, column: pd.Series, column_type: Numbers) -> str:
         marks = amounts.decimal_marks()
         if len(marks) < 2:
             return next(iter(marks), ".")
-        hints = (self.options.decimal, self._decimal_mark, found.decimal)
-        if mark := _first_known(*hints, amounts.usual_decimal_mark()):
-            return mark
-        example = next(text for text in _sample(column) if "," in text or "." in text)
+        hints = (self.options.decimal, self._table_decimal_mark, column_type.decimal)
+        for hint in (*hints, amounts.usual_decimal_mark()):
+            if hint:
+                return hint
+        example = next(text for text in _sample_texts(column) if "," in text or "." in text)
         raise KstackError(
             f"{self.where} has numbers such as {example!r} in column {column.name!r}, where the "
             "mark may stand for decimals or thousands. Pass decimal='.' or decimal=',' (--decimal)."
         )
 
-    def _order_for(self, dates: DateTexts, column: pd.Series, found: Dates) -> str | None:
+    def _order_for(self, dates: DateTexts, column: pd.Series, column_type: Dates) -> str | None:
         orders = dates.orders()
         if self.options.date_order and dates.can_be(self.options.date_order):
             return self.options.date_order
         if len(orders) < 2:
             return next(iter(orders), None)
-        hints = (self._date_order, found.order)
-        if order := _first_known(*(hint for hint in hints if hint in orders)):
-            return order
+        for hint in (self._table_date_order, column_type.order):
+            if hint in orders:
+                return hint
         choices = " or ".join(f"date_order={order!r}" for order in orders)
         raise KstackError(
             f"{self.where} has dates such as {column.dropna().iloc[0]!r} in column "
@@ -349,91 +378,96 @@ class _Converter:
         )
 
     @cached_property
-    def _decimal_mark(self) -> str | None:
+    def _table_decimal_mark(self) -> str | None:
         """The mark that the table's other columns show, if they agree."""
-        names = [name for name, found in self.types.items() if isinstance(found, Numbers)]
+        names = [
+            name for name, column_type in self.types.items() if isinstance(column_type, Numbers)
+        ]
         return decimal_mark_of(self.table, names)
 
     @cached_property
-    def _date_order(self) -> str | None:
+    def _table_date_order(self) -> str | None:
         """The order that the table's other columns show, if they agree."""
-        names = [name for name, found in self.types.items() if isinstance(found, Dates)]
-        each = [DateTexts(_sample(self.table[name])).orders() for name in names]
-        shown = {orders[0] for orders in each if len(orders) == 1}
-        return shown.pop() if len(shown) == 1 else None
+        names = [name for name, column_type in self.types.items() if isinstance(column_type, Dates)]
+        by_column = [DateTexts(_sample_texts(self.table[name])).orders() for name in names]
+        unambiguous = {orders[0] for orders in by_column if len(orders) == 1}
+        return unambiguous.pop() if len(unambiguous) == 1 else None
 
-    def _report_unread(
+    def _report_unparsed(
         self,
         column: pd.Series,
         texts: pd.Series,
-        unread: Array,
+        unparsed: Array,
         markers: Collection[str],
         what: str,
     ) -> None:
-        """A few stray texts become missing values. More mean that the column is something else."""
-        strays = texts[unread]
-        is_text_in_training = column.name in self.options.columns
-        keep = f" To take it as text, pass {_KEEP_RAW.format(column.name)}."
-        cure = keep if is_text_in_training else ""
-        unknown = strays[~is_marker(strays) & ~strays.isin(markers)]
-        if len(unknown) and not _are_strays(unknown, texts, column):
+        """Report texts that could not be parsed. A few become missing values; more are an error."""
+        failed = texts[unparsed]
+        advice = ""
+        if column.name in self.options.columns:  # It is text in the training table too.
+            advice = f" To take it as text, pass {_KEEP_RAW.format(column.name)}."
+        unknown = failed[~is_missing_marker(failed) & ~failed.isin(markers)]
+        if len(unknown) and not _are_rare_exceptions(unknown, texts, column):
             raise KstackError(
                 f"Column {column.name!r} holds {what}, but {self.where[0].lower()}{self.where[1:]} "
                 f"has {some([repr(text) for text in unknown], 3)} in it. Write all its {what} in "
-                f"one way.{cure}"
+                f"one way.{advice}"
             )
-        if len(strays := strays[~strays.isin(MISSING)]):
+        failed = failed[~failed.isin(MISSING)]
+        if len(failed):
             notice(
-                f"{self.where} has {some([repr(text) for text in strays], 3)} among the {what} of "
-                f"{column.name!r}, in {count(column.isin(strays).sum(), 'row')}. They count as "
-                f"missing.{cure}"
+                f"{self.where} has {some([repr(text) for text in failed], 3)} among the {what} of "
+                f"{column.name!r}, in {count(column.isin(failed).sum(), 'row')}. They count as "
+                f"missing.{advice}"
             )
 
     def _check_unit(
-        self, values: pd.Series, unit: str, found: Numbers, like: pd.Series | None
+        self, values: pd.Series, unit: str, column_type: Numbers, like: pd.Series | None
     ) -> None:
         """A unit that only one table states is harmless, unless it changes the scale."""
-        if like is None or unit == found.unit or not values.count():
+        train_unit = column_type.unit
+        if like is None or unit == train_unit or not values.count():
             return
-        own, usual = (part[part != 0].abs().median() for part in (values, like.astype(float)))
-        both_words = is_word(unit) and is_word(found.unit)
-        # A few rows may be far from the usual size by chance.
-        comparable = "%" in (unit, found.unit) or min(values.count(), like.count()) > MANY_VALUES
-        if both_words or (comparable and (own > 30 * usual or usual > 30 * own)):
+        size, train_size = (part[part != 0].abs().median() for part in (values, like.astype(float)))
+        both_words = is_word_unit(unit) and is_word_unit(train_unit)
+        # With only a few rows, the medians may differ by chance.
+        comparable = "%" in (unit, train_unit) or min(values.count(), like.count()) > _MANY_VALUES
+        if both_words or (comparable and (size > 30 * train_size or train_size > 30 * size)):
             raise KstackError(
                 f"{self.where} has {values.name!r} in {unit or 'no unit'}, and the training table "
-                f"in {found.unit or 'no unit'} (typically {own:g} against {usual:g}). Write both "
-                "in one unit."
+                f"in {train_unit or 'no unit'} (typically {size:g} against {train_size:g}). "
+                "Write both in one unit."
             )
 
 
-def _respelled(column: pd.Series, found: Categories, where: str) -> pd.Series:
+def _respell_levels(column: pd.Series, column_type: Categories, where: str) -> pd.Series:
     if not (holds_strings(column) or column.dtype == "category"):
         return column
     codes, texts = _factorize(column)
-    if not (changes := found.respellings(pd.Index(texts, dtype=object))):
+    if not (changes := column_type.respellings(pd.Index(texts, dtype=object))):
         return column
     if levels := [f"{old!r} as {new!r}" for old, new in changes.items() if isinstance(new, str)]:
         notice(
-            f"{where} spells some levels of {column.name!r} otherwise. Reading {some(levels, 3)}."
+            f"{where} spells some levels of {column.name!r} differently. Reading {some(levels, 3)}."
         )
     respelled = np.array([*(changes.get(text, text) for text in texts), np.nan], object)
     return pd.Series(respelled[codes], column.index, object)
 
 
-def _composed(column: pd.Series) -> pd.Series:
-    """A column that writes each accented level in one way, where it had both of Unicode's."""
-    changes = _decomposed_twins(column.dropna().unique()) if holds_strings(column) else {}
+def _merge_unicode_forms(column: pd.Series) -> pd.Series:
+    """Merge the levels that differ only in Unicode normal form (composed or decomposed accents)."""
+    changes = _unicode_duplicates(column.dropna().unique()) if holds_strings(column) else {}
     return column.replace(changes) if changes else column
 
 
-def _decomposed_twins(levels: Any) -> dict[str, str]:
+def _unicode_duplicates(levels: pd.Index | Array) -> dict[str, str]:
+    """Map each level to its composed (NFC) form, where that is another of the levels."""
     texts = {text for text in levels.tolist() if not text.isascii()}
     forms = {text: unicodedata.normalize("NFC", text) for text in texts}
     return {text: form for text, form in forms.items() if form != text and form in texts}
 
 
-def _folded(text: str) -> str:
+def _normalised(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
@@ -442,46 +476,37 @@ def _factorize(column: pd.Series) -> tuple[Rows, pd.Series]:
     return codes, pd.Series(texts_of(values), dtype=object)
 
 
-def _sample(column: pd.Series) -> pd.Series:
-    """Some distinct values as text, from all over a column."""
+def _sample_texts(column: pd.Series) -> pd.Series:
+    """An evenly spaced sample of a column's distinct values, as text."""
     values = column.dropna().unique()
-    return pd.Series(texts_of(values[:: 1 + len(values) // _SAMPLE]), dtype=object)
+    return pd.Series(texts_of(values[:: 1 + len(values) // _SAMPLE_SIZE]), dtype=object)
 
 
-def is_marker(texts: pd.Series) -> pd.Series:
-    """Whether each text is one that commonly stands for a missing number or date."""
-    return texts.str.strip().str.lower().isin(_MARKERS)
-
-
-def _are_strays(unread: pd.Series, texts: pd.Series, column: pd.Series) -> bool:
-    """Whether some of a column's distinct ``texts`` are exceptions, and not levels of its own."""
-    if len(unread) > max(2, len(texts) / 100):
+def _are_rare_exceptions(unparsed: pd.Series, texts: pd.Series, column: pd.Series) -> bool:
+    """Whether the ``unparsed`` among a column's distinct ``texts`` are rare enough to be typos."""
+    if len(unparsed) > max(2, len(texts) / 100):
         return False
-    if len(texts) > _MOST_LEVELS:
+    if len(texts) > _MAX_LEVELS:
         return True
-    share = 0.05 if len(texts) > MANY_VALUES else 0.01
-    few_rows = column.isin(unread).sum() <= max(1, share * len(column))
-    return bool(few_rows and len(column) > MANY_VALUES and len(texts) > len(unread) + 1)
+    share = 0.05 if len(texts) > _MANY_VALUES else 0.01
+    few_rows = column.isin(unparsed).sum() <= max(1, share * len(column))
+    return bool(few_rows and len(column) > _MANY_VALUES and len(texts) > len(unparsed) + 1)
 
 
 def _seldom_repeats(column: pd.Series) -> bool:
-    return bool(column.nunique() > max(len(column) / 2, MANY_VALUES))
+    return bool(column.nunique() > max(len(column) / 2, _MANY_VALUES))
 
 
 def _holds_text(column: pd.Series) -> bool:
     """Whether a column holds strings, perhaps among numbers, as a spreadsheet's column may."""
     if column.dtype.kind not in TEXT_KINDS:
         return False
-    held = pd.api.types.infer_dtype(column)
-    if held in ("mixed", "mixed-integer"):
+    inferred = pd.api.types.infer_dtype(column)
+    if inferred in ("mixed", "mixed-integer"):
         return all(issubclass(kind, str | Real) for kind in set(map(type, column.dropna())))
-    return held == "string"
+    return inferred == "string"
 
 
 def _holds_numbers(column: pd.Series) -> bool:
     numeric = column.dtype.kind in "biuf" or pd.api.types.infer_dtype(column) == "boolean"
     return numeric and bool(column.count())
-
-
-def _first_known(*hints: str | None) -> str | None:
-    return next((hint for hint in hints if hint), None)

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,13 +30,16 @@ from kstack.exceptions import KstackError
 from kstack.messages import count, notice, some
 from kstack.scoring.metrics import Scoring
 
-_SEPARATORS = "_|/:- ."
-_MOST_PARTS = 7
+_ID_SEPARATORS = "_|/:- ."
+_MAX_ID_PARTS = 7
 
 
 @dataclass(frozen=True, eq=False)
 class IdParts:
-    """How to make columns from ids. A member sees them only if its ``features`` name them."""
+    """How to split ids such as ``S12_2024-01-05`` into columns.
+
+    A member sees those columns only if its ``features`` name them.
+    """
 
     names: Sequence[Hashable]
     #: None where the whole id is a date.
@@ -52,18 +54,18 @@ class IdParts:
         options: ColumnTypes,
         taken: Collection[Hashable],
     ) -> "IdParts | None":
-        """The parts that all ids have, if any. They are not given names that are ``taken``."""
+        """The parts that all ids have, if any. Their names avoid those that are ``taken``."""
         if ids.name is None or ids.name in options.keep_raw or ids.dtype.kind in "iu":
             return None
-        train = _some(ids)
-        test = train[:0] if test_ids is None else _some(test_ids)
+        train = _sample_ids(ids)
+        test = train[:0] if test_ids is None else _sample_ids(test_ids)
         whole = cls([ids.name], None, options)._with_types(train, test)
         if isinstance(whole.types.columns.get(ids.name), Dates):
             return whole
         both = train.append(test)
-        for separator in _SEPARATORS:
+        for separator in _ID_SEPARATORS:
             counts = both.str.count(f"[{separator}]")
-            if counts.min() == counts.max() and 0 < counts.max() < _MOST_PARTS:
+            if counts.min() == counts.max() and 0 < counts.max() < _MAX_ID_PARTS:
                 names = [f"{ids.name}_{k}" for k in range(counts.max() + 1)]
                 while not set(names).isdisjoint(taken):
                     names = [f"{name}_" for name in names]
@@ -99,13 +101,9 @@ class IdParts:
         return replace(self, types=replace(self.types, columns=columns))
 
 
-def _some(ids: pd.Index) -> pd.Index:
-    return as_text(ids[:: 1 + len(ids) // 2000])
-
-
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Features, targets and the metric that judges them."""
+    """The features, the targets and the metric. `make_dataset` builds and checks it."""
 
     X: Table
     X_test: Table | None
@@ -119,18 +117,18 @@ class Dataset:
     groups: Rows | None
     group_names: pd.Index | None
     weights: Array | None
-    #: The columns that were named for a role, and so are never features.
+    #: The target, id, group, weight and fold columns, which are never features.
     reserved: tuple[Hashable, ...]
-    #: False in a loaded stack, whose ``X`` is only a specimen of the training table.
+    #: False in a loaded stack, whose ``X`` holds only a few example rows.
     has_features: bool = True
     types: ColumnTypes = field(default_factory=ColumnTypes)
     shift: Shift = field(default_factory=Shift)
-    #: The column by which the folds run forward.
+    #: The time column, if the folds run forward in time.
     time: pd.Series | None = None
     #: The columns that a ``cv=`` has named.
     fold_columns: pd.DataFrame | None = None
     id_parts: IdParts | None = None
-    #: The test table's columns that ``X_test`` lacks or has converted. A sample may repeat them.
+    #: The test columns that ``X_test`` lacks or has converted, which a submission may copy.
     test_keys: pd.DataFrame | None = None
     #: Whether the user has named the positive class, so that no column's name overrides it.
     has_pos_label: bool = False
@@ -184,7 +182,7 @@ class Dataset:
 
     @cached_property
     def times(self) -> Rows | None:
-        """Each row's place in time, from 0."""
+        """Each row's rank in time, from 0."""
         return None if self.time is None else time_ranks(self.time)
 
     @property
@@ -193,15 +191,16 @@ class Dataset:
         return self.targets[0].y if len(self.targets) == 1 and self.task != "regression" else None
 
     def require_features(self) -> None:
+        """Raise an error in a loaded stack, which has no training features."""
         if not self.has_features:
             raise KstackError(
                 "A loaded stack predicts and submits, but has no training features to fit or show. "
                 "Build the Stack again from its tables; the cache still has its fits."
             )
 
-    def by_target(self, predicted: Array) -> list[Array]:
-        """Predictions cut into one array for each target."""
-        return [predicted] if len(self.targets) == 1 else list(predicted.T)
+    def by_target(self, y_pred: Array) -> list[Array]:
+        """Split predictions into one array for each target."""
+        return [y_pred] if len(self.targets) == 1 else list(y_pred.T)
 
     def truth(self, rows: Rows) -> Array:
         """What perfect predictions for some rows would be."""
@@ -214,7 +213,10 @@ class Dataset:
         """The metric on ``rows``, averaged over the targets. See `Scoring.measure`."""
         weights = None if self.weights is None else self.weights[rows]
         pairs = zip(self.targets, self.by_target(y_pred), strict=True)
-        return float(np.mean([self.metric.measure(t, t.y[rows], own, weights) for t, own in pairs]))
+        scores = [
+            self.metric.measure(target, target.y[rows], values, weights) for target, values in pairs
+        ]
+        return float(np.mean(scores))
 
     def uses_id_parts(self, features: Sequence[Hashable] | None) -> bool:
         """Whether a member's ``features`` name any part of the id."""
@@ -232,17 +234,8 @@ class Dataset:
         """The test table, followed by the parts of its ids."""
         return None if self.X_test is None else self._append_id_parts(self.X_test, self.test_ids)
 
-    def _append_id_parts(self, X: Table, ids: pd.Index | None) -> Table:
-        assert self.id_parts is not None
-        if ids is None:
-            raise KstackError(
-                f"The rows to predict lack the id column {self.ids.name!r}, which some members "
-                "learn from. Add it."
-            )
-        return pd.concat([X, self.id_parts.table(ids)], axis=1)
-
     def with_fold_column(self, name: str) -> "Dataset":
-        """The problem with a column set aside to hold folds, if it is still a feature."""
+        """A copy in which the fold column ``name`` is no longer a feature."""
         if (
             not isinstance(self.X, pd.DataFrame)
             or column_named(self.fold_columns, name) is not None
@@ -258,11 +251,12 @@ class Dataset:
             fold_columns=pd.concat([self.fold_columns, column], axis=1),
         )
 
-    def with_test(self, source: Any, where: str, *, for_submission: bool = False) -> "Dataset":
-        """The problem with other test rows."""
+    def with_test(self, source: object, where: str, *, for_submission: bool = False) -> "Dataset":
+        """A copy with other test rows."""
         name = (self.ids if self.test_ids is None else self.test_ids).name
         table = as_table(source, where, parsing_like(self.X, self.types, names_in(name)))
-        column, ids = None if name is None else column_named(table, name), None
+        column = None if name is None else column_named(table, name)
+        ids = None
         if column is not None:
             ids = check_ids(column, where) if for_submission else pd.Index(column)
         elif for_submission and name in self.reserved:
@@ -272,8 +266,29 @@ class Dataset:
         self._report_unusable(features)
         return replace(self, X_test=features, test_ids=ids, test_keys=keys)
 
+    def own_tables(self, train: object, test: object) -> tuple[Table, Table | None]:
+        """Check the tables of ``Model(data=...)``, and align their rows with the stack's."""
+        types, where = replace(self.types, columns={}), "Its test table"
+        X = self._member_table(train, None, self.ids, self.n_rows, "Its training table")
+        X_test = None
+        if self.X_test is not None:
+            if test is None:
+                raise KstackError("The stack has test rows, so pass data=(X, X_test).")
+            X_test = self._member_table(test, X, self.test_ids, self.n_test, where)
+        X, types = with_types(X, X_test, types, "Its training table")
+        return X, None if X_test is None else align(X_test, X, types, where)
+
+    def _append_id_parts(self, X: Table, ids: pd.Index | None) -> Table:
+        assert self.id_parts is not None
+        if ids is None:
+            raise KstackError(
+                f"The rows to predict lack the id column {self.ids.name!r}, which some members "
+                "learn from. Add it."
+            )
+        return pd.concat([X, self.id_parts.table(ids)], axis=1)
+
     def _report_unusable(self, features: Table) -> None:
-        """The models are fitted by now, so columns that new rows lack can only be pointed out."""
+        """Warn of columns that are unusable in new rows. It is too late to drop them."""
         known = self.X if self.has_features else self.X_test
         if not isinstance(known, pd.DataFrame):
             return
@@ -283,26 +298,14 @@ class Dataset:
                     f"Column {name!r} {reason}. Members that learned from it will predict badly."
                 )
 
-    def own_tables(self, train: Any, test: Any) -> tuple[Table, Table | None]:
-        """Check a member's own tables, and line up their rows with the stack's."""
-        types, where = replace(self.types, columns={}), "Its test table"
-        X = self._own_table(train, None, self.ids, self.n_rows, "Its training table")
-        X_test = None
-        if self.X_test is not None:
-            if test is None:
-                raise KstackError("The stack has test rows, so pass data=(X, X_test).")
-            X_test = self._own_table(test, X, self.test_ids, self.n_test, where)
-        X, types = with_types(X, X_test, types, "Its training table")
-        return X, None if X_test is None else align(X_test, X, types, where)
-
-    def _own_table(
-        self, source: Any, like: Table, ids: pd.Index | None, n_rows: int, where: str
+    def _member_table(
+        self, source: object, like: Table, ids: pd.Index | None, n_rows: int, where: str
     ) -> Table:
         id_name = names_in(None if ids is None else ids.name)
         table = as_table(source, where, parsing_like(like, self.types, id_name))
-        own_ids = column_named(table, id_name[0]) if id_name else None
-        if ids is not None and own_ids is not None:
-            rows = locate(ids, check_ids(own_ids, where))
+        table_ids = column_named(table, id_name[0]) if id_name else None
+        if ids is not None and table_ids is not None:
+            rows = locate(ids, check_ids(table_ids, where))
             if (rows < 0).any():
                 raise KstackError(f"{where} lacks the ids {some(ids[rows < 0])}. Add those rows.")
             table = take(table, rows)
@@ -314,6 +317,11 @@ class Dataset:
         return without(table, self.reserved, self.X)
 
 
+def join_targets(by_target: Sequence[Array]) -> Array:
+    """The reverse of `Dataset.by_target`."""
+    return by_target[0] if len(by_target) == 1 else np.column_stack(by_target)
+
+
 def columns_as_written(
     test: Table, X_test: Table, targets: Sequence[Target]
 ) -> pd.DataFrame | None:
@@ -322,13 +330,12 @@ def columns_as_written(
         return None
     test = without(test, [target.name for target in targets], X_test)
     unchanged = [
-        own
-        for name, own in match_columns(X_test.columns, test.columns).items()
-        if test[own].dtype.kind not in TEXT_KINDS or test[own].equals(X_test[name])
+        spelling
+        for name, spelling in match_columns(X_test.columns, test.columns).items()
+        if test[spelling].dtype.kind not in TEXT_KINDS or test[spelling].equals(X_test[name])
     ]
     return pd.DataFrame(test.drop(columns=unchanged))
 
 
-def join_targets(by_target: Sequence[Array]) -> Array:
-    """The reverse of `Dataset.by_target`."""
-    return by_target[0] if len(by_target) == 1 else np.column_stack(by_target)
+def _sample_ids(ids: pd.Index) -> pd.Index:
+    return as_text(ids[:: 1 + len(ids) // 2000])

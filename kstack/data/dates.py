@@ -10,12 +10,12 @@ import pandas as pd
 from kstack.data.ids import TEXT_KINDS, texts_of
 
 #: The formats that depend on the order of day, month and year, with spaces for any separator.
-ORDERS = {
+DATE_ORDERS = {
     "dmy": ("%d %m %Y", "%d %m %y"),
     "mdy": ("%m %d %Y", "%m %d %y"),
     "ymd": ("%y %m %d",),
 }
-_UNAMBIGUOUS = (
+_UNAMBIGUOUS_FORMATS = (
     *("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y"),
     *("%Y %m", "%m %Y", "%b %Y", "%b %y"),
 )
@@ -23,19 +23,19 @@ _TIME = (
     r"(?:(?<=\d)[T_]|(?<=\d{4}):|,? (?:at )?)"
     r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[AP]M)?"
     r" ?(?P<zone>Z|UTC|GMT)? ?(?P<offset>[-+]\d\d(?::?\d\d)?)?"
-    # A zone's name, such as PST, does not settle its offset, so the time stays as it is shown.
+    # A zone's name, such as PST, does not determine its offset, so it is ignored.
     r"(?: ?(?-i:[A-Z]{2,4}T)| ?\([^)]+\)| ?\[[^]]+\])?"
 )
 _COMPACT_TIME = r"^(\d{8})[T_ ](\d\d)(\d\d)(\d\d)"
 _WEEKDAY = r"\b(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?\b[.,]*"
 _YEAR, _MONTH = r"(?:1[6-9]|2[0-2])\d\d", r"(?:0?[1-9]|1[0-2])"
-_NAME = (
+_MONTH_NAME = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
     r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
 )
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
 #: What a date looks like without its time. It keeps out versions, ranges and codes.
-_SHAPES = "|".join(
+_DATE_PATTERNS = "|".join(
     (
         r"\d{4}[-/. 年] ?\d\d?[-/. 月] ?\d\d?[.日]?",
         r"\d\d?[-/. ] ?\d\d?[-/. ] ?\d{4}",
@@ -44,9 +44,9 @@ _SHAPES = "|".join(
         rf"{_YEAR}[-/]{_MONTH}|{_MONTH}[-/]{_YEAR}",
         # With the month's name in any language, so that one which pandas cannot read is reported.
         rf"{_DAY}(?:\.? |[-/])(?:de |of )?[^\W\d]{{3,}}[.,]*[-/ ](?:de )?{_YEAR}",
-        rf"{_DAY}[-/. ]*{_NAME}[-/, ]*(?:\d\d|\d{{4}})",
-        rf"{_NAME}[-/ ]{_DAY}[-/, ]+(?:\d\d|\d{{4}})",
-        rf"\d{{4}}[-/ ]{_NAME}[-/ ]\d\d?|{_NAME}(?:[-/, ]+\d{{4}}|-\d\d)",
+        rf"{_DAY}[-/. ]*{_MONTH_NAME}[-/, ]*(?:\d\d|\d{{4}})",
+        rf"{_MONTH_NAME}[-/ ]{_DAY}[-/, ]+(?:\d\d|\d{{4}})",
+        rf"\d{{4}}[-/ ]{_MONTH_NAME}[-/ ]\d\d?|{_MONTH_NAME}(?:[-/, ]+\d{{4}}|-\d\d)",
     )
 )
 #: Two-digit years are put in the century that brings their mean closest to this year.
@@ -54,7 +54,7 @@ _TYPICAL_YEAR = 1990
 
 
 class DateTexts:
-    """Some texts, each split into a date, a time of day and an offset from UTC.
+    """A parser for dates. It splits each text into a date, a time of day and a UTC offset.
 
     Examples
     --------
@@ -72,7 +72,7 @@ class DateTexts:
         # Many times share a date, which is parsed once.
         self._codes, distinct = pd.factorize(dates)
         bare = pd.Series(distinct, dtype=object).str.lower().str.replace(_WEEKDAY, "", regex=True)
-        self._dates = bare.str.strip().where(lambda dates: dates.str.fullmatch(_SHAPES), "")
+        self._dates = bare.str.strip().where(lambda dates: dates.str.fullmatch(_DATE_PATTERNS), "")
 
     @property
     def share_like_dates(self) -> float:
@@ -80,31 +80,31 @@ class DateTexts:
         return float((self._dates != "").to_numpy()[self._codes].mean())
 
     def orders(self) -> list[str]:
-        """The orders that read the most texts. Empty if the order makes no difference."""
-        read = {order: self._days(order) for order in ORDERS}
-        most = max(days.count() for days in read.values())
-        read = {order: days for order, days in read.items() if days.count() == most}
-        first = next(iter(read.values()))
-        if all(days.equals(first) for days in read.values()):
-            return list(read) if len(read) == 1 else []
+        """The date orders that parse the most texts. Empty if the order makes no difference."""
+        parsed = {order: self._days(order) for order in DATE_ORDERS}
+        most = max(days.count() for days in parsed.values())
+        parsed = {order: days for order, days in parsed.items() if days.count() == most}
+        first = next(iter(parsed.values()))
+        if all(days.equals(first) for days in parsed.values()):
+            return list(parsed) if len(parsed) == 1 else []
         # Most dates like 31/01/24 are also valid year first, but are then spread over decades.
-        spans = {order: days.max() - days.min() for order, days in read.items()}
+        spans = {order: days.max() - days.min() for order, days in parsed.items()}
         if "ymd" in spans and spans["ymd"] > min(spans.values()):
-            del read["ymd"]
-        return list(read)
+            del parsed["ymd"]
+        return list(parsed)
 
     def can_be(self, order: str) -> bool:
-        """Whether no other order reads more of the texts."""
-        return self._days(order).count() == max(self._days(other).count() for other in ORDERS)
+        """Whether no other order parses more of the texts."""
+        return self._days(order).count() == max(self._days(other).count() for other in DATE_ORDERS)
 
     def mean_year(self, order: str | None) -> int:
-        """The middle of the years, whatever century two-digit ones were taken for."""
+        """The circular mean of the years modulo 100, so that their century does not matter."""
         years = self._days(order).dt.year.dropna().unique()
         angle = np.angle(np.exp(2j * np.pi * (years - _TYPICAL_YEAR) / 100).sum())
         return _TYPICAL_YEAR + round(float(angle) * 100 / (2 * np.pi))
 
     def local_times(self, order: str | None, mean_year: int = _TYPICAL_YEAR) -> pd.Series:
-        """The times as the clock showed them, or NaT. Two-digit years go near ``mean_year``."""
+        """The times, ignoring offsets, or NaT. Two-digit years are put near ``mean_year``."""
         parts = self._parts
         hour, minute, second = (
             parts[unit].astype(float).fillna(0) for unit in ("hour", "minute", "second")
@@ -126,24 +126,26 @@ class DateTexts:
         return pd.Series(minutes).where(stated)
 
     @cached_property
-    def _spaced(self) -> pd.Series:
-        """The dates with single spaces between their parts, and months' names cut short."""
+    def _normalised(self) -> pd.Series:
+        """The dates with single spaces between their parts, and three-letter month names."""
         dates = self._dates.str.replace(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", regex=True)
         dates = dates.str.replace(r"(?<=\d)(?:st|nd|rd|th)\b|\bof\b", "", regex=True)
         dates = dates.str.replace(r"([a-z]{3})[a-z]*", r" \1 ", regex=True)
         return dates.str.replace(r"[-/., 年月日]+", " ", regex=True).str.strip()
 
     def _days(self, order: str | None, mean_year: int | None = None) -> pd.Series:
-        formats = (*_UNAMBIGUOUS, *ORDERS[order or "dmy"])
+        formats = (*_UNAMBIGUOUS_FORMATS, *DATE_ORDERS[order or "dmy"])
         days = pd.Series(pd.NaT, self._dates.index, dtype="M8[us]")
         for date_format in formats:
-            unread = self._spaced[days.isna() & (self._spaced != "")]
-            if unread.empty:
+            unparsed = self._normalised[days.isna() & (self._normalised != "")]
+            if unparsed.empty:
                 break
-            read = pd.to_datetime(unread, format=date_format, errors="coerce").dropna()
+            parsed = pd.to_datetime(unparsed, format=date_format, errors="coerce").dropna()
             if "%y" in date_format and mean_year is not None:
-                read = read.mask(read.dt.year > mean_year + 50, read - pd.DateOffset(years=100))
-            days[read.index] = read.astype("M8[us]")
+                parsed = parsed.mask(
+                    parsed.dt.year > mean_year + 50, parsed - pd.DateOffset(years=100)
+                )
+            days[parsed.index] = parsed.astype("M8[us]")
         return days
 
 
@@ -162,28 +164,29 @@ def as_times(column: pd.Series) -> pd.Series:
 def is_iso(column: pd.Series) -> bool:
     """Whether a column of text holds dates in ISO form, and nothing else."""
     values = column.dropna()
-    starts_as_one = len(values) and re.fullmatch(
-        r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?", values.iloc[0]
-    )
-    return bool(starts_as_one and as_times(values).notna().all())
+    if values.empty or not re.fullmatch(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?", values.iloc[0]):
+        return False
+    return bool(as_times(values).notna().all())
 
 
 def holds_dates(column: pd.Series) -> bool:
-    """Whether a column that has been given its type holds dates."""
-    if column.dtype.kind not in TEXT_KINDS or isinstance(column.dtype, pd.PeriodDtype):
-        return column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype)
-    start = column.iloc[:100] if column.iloc[:100].count() else column
-    held = pd.api.types.infer_dtype(start)
-    return held in ("date", "datetime") or (held == "string" and is_iso(start))
+    """Whether a column holds dates, after `ColumnTypes.convert` has put them in ISO form."""
+    if column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype):
+        return True
+    if column.dtype.kind not in TEXT_KINDS:
+        return False
+    head = column.iloc[:100] if column.iloc[:100].count() else column
+    inferred = pd.api.types.infer_dtype(head)
+    return inferred in ("date", "datetime") or (inferred == "string" and is_iso(head))
 
 
 def compact_date_columns(table: pd.DataFrame) -> list[Hashable]:
     """The columns of numbers that hold dates such as 20240131."""
-    start = table.iloc[:100].select_dtypes("number", exclude=["timedelta", "complex"])
-    numbers = start.to_numpy(np.float64, na_value=np.nan)
+    head = table.iloc[:100].select_dtypes("number", exclude=["timedelta", "complex"])
+    numbers = head.to_numpy(np.float64, na_value=np.nan)
     in_range = (numbers >= 19_000_101) & (numbers <= 21_001_231)
     found = []
-    for name in start.columns[in_range.any(axis=0) & (in_range | np.isnan(numbers)).all(axis=0)]:
+    for name in head.columns[in_range.any(axis=0) & (in_range | np.isnan(numbers)).all(axis=0)]:
         texts = texts_of(table[name].dropna().unique())
         if pd.to_datetime(texts, format="%Y%m%d", errors="coerce").notna().all():
             found.append(name)
@@ -191,7 +194,7 @@ def compact_date_columns(table: pd.DataFrame) -> list[Hashable]:
 
 
 def are_seasons(texts: pd.Series) -> bool:
-    """Whether all texts are pairs of years, such as 2011-12, which may pass for months."""
+    """Whether all texts are pairs of years, such as 2011-12, which look like year and month."""
     years = texts.str.extract(r"^(\d{4})[-/](\d\d)$").astype(float)
     return years[0].nunique() > 1 and bool(((years[0] + 1) % 100 == years[1]).all())
 

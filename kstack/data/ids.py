@@ -1,16 +1,21 @@
-"""Row ids. An id has one canonical text: 7, 7.0 and "7" are one id, and "007" is another."""
+"""Row ids, and the canonical text by which ids, labels and categories are compared.
 
-from typing import Any
+7, 7.0 and "7" have the same text, and so are one id. "007" is another.
+"""
+
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
-from kstack._typing import Rows
+from kstack._typing import Array, Rows
 from kstack.exceptions import KstackError
 from kstack.messages import count, some
 
 #: The kinds of dtype that may hold text. Arrow's strings are of kind U.
 TEXT_KINDS = "OU"
+_Values: TypeAlias = pd.Series | pd.Index | ExtensionArray | Array | range
 
 
 def text_of(value: object) -> str:
@@ -24,12 +29,12 @@ def text_of(value: object) -> str:
     return str(value)
 
 
-def texts_of(values: Any) -> pd.Index:
-    """`text_of` each value, as Python strings. Those that already are cost no call each."""
-    strings = pd.api.types.infer_dtype(values) == "string"
-    return pd.Index(
-        np.asarray(values, object) if strings else list(map(text_of, values)), dtype=object
-    )
+def texts_of(values: _Values) -> pd.Index:
+    """`text_of` each value, in an index of Python strings. Fast if all are strings already."""
+    all_strings = pd.api.types.infer_dtype(values) == "string"
+    texts = np.asarray(values, object) if all_strings else list(map(text_of, values))
+    index: pd.Index = pd.Index(texts, dtype=object)
+    return index
 
 
 def holds_strings(column: pd.Series) -> bool:
@@ -37,8 +42,8 @@ def holds_strings(column: pd.Series) -> bool:
     return column.dtype.kind in TEXT_KINDS and pd.api.types.infer_dtype(column) == "string"
 
 
-def as_text(values: Any) -> pd.Index:
-    """The canonical text of each value. There must be no gaps."""
+def as_text(values: _Values) -> pd.Index:
+    """The canonical text of each id, in pandas' default string dtype. None may be missing."""
     index: pd.Index = pd.Index(values)
     if index.dtype.kind in "iuM" or pd.api.types.infer_dtype(index) == "string":
         return index.astype(str)
@@ -53,14 +58,14 @@ def row_texts(keys: pd.DataFrame) -> pd.Index:
     return pd.Index(["/".join(cells) for cells in zip(*columns, strict=True)])
 
 
-def check_ids(values: Any, where: str) -> pd.Index:
-    """Return ids that name each row once. Integers stay integers, which is far cheaper."""
+def check_ids(values: _Values, where: str) -> pd.Index:
+    """Check that ids are present and unique. They become text, but integers stay, for speed."""
     ids: pd.Index = pd.Index(values)
     if ids.hasnans:
-        gaps = np.flatnonzero(ids.isna())
+        missing = np.flatnonzero(ids.isna())
         raise KstackError(
-            f"{count(len(gaps), 'row')} of {where} lack an id (rows {some(gaps)}, counted from 0). "
-            "Give every row an id, or drop those rows."
+            f"{count(len(missing), 'row')} of {where} lack an id (rows {some(missing)}, counted "
+            "from 0). Give every row an id, or drop those rows."
         )
     if ids.dtype.kind == "f" and np.abs(ids.to_numpy()).max(initial=0) > 2**53:
         raise KstackError(

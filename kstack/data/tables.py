@@ -1,4 +1,4 @@
-"""Feature tables: frames, arrays and sparse matrices behind one set of operations."""
+"""Operations on feature tables, which may be frames, arrays or sparse matrices."""
 
 import os
 from collections.abc import Collection, Hashable, Sequence
@@ -16,8 +16,11 @@ from kstack.exceptions import KstackError
 from kstack.messages import count, some, suggest
 
 
-def as_table(source: Any, where: str, parsing: Parsing | None = None) -> Table:
-    """A table of our own, which later edits to ``source`` do not reach."""
+def as_table(source: object, where: str, parsing: Parsing | None = None) -> Table:
+    """Read or copy ``source``, so that the user's later edits to it change nothing.
+
+    ``where`` names the table in error messages, here and throughout this package.
+    """
     table: Table
     if isinstance(source, str | os.PathLike):
         table = read_table(source, parsing)
@@ -27,7 +30,7 @@ def as_table(source: Any, where: str, parsing: Parsing | None = None) -> Table:
         table = sparse.csr_matrix(source, copy=True)
     elif hasattr(source, "to_pandas"):
         table = source.to_pandas()
-    elif hasattr(source, "collect_schema"):  # A Polars LazyFrame.
+    elif hasattr(source, "collect_schema") and hasattr(source, "collect"):  # A Polars LazyFrame.
         table = source.collect().to_pandas()
     else:
         table = np.array(source)
@@ -47,18 +50,19 @@ def as_table(source: Any, where: str, parsing: Parsing | None = None) -> Table:
 
 
 def parsing_like(like: Table, types: ColumnTypes, ids: Collection[Hashable] = ()) -> Parsing:
-    """How to read a further file, so that the text of the training table ``like`` is text in it."""
+    """How to read another file, so that the text columns of the training table stay text in it."""
     text: dict[Hashable, Collection[str]] = {}
     integers: list[Hashable] = []
     if isinstance(like, pd.DataFrame):
         integers = [name for name, dtype in like.dtypes.items() if dtype.kind in "iu"]
         for name in like.columns[[dtype.kind in TEXT_KINDS for dtype in like.dtypes]]:
             column = like[name]
-            if holds_strings(
-                pd.Series(column.cat.categories) if column.dtype == "category" else column
-            ):
+            values = pd.Series(column.cat.categories) if column.dtype == "category" else column
+            if holds_strings(values):
                 text[name] = types.levels_like_missing(column)
-    return Parsing(ids, text, raw=types.keep_raw, decimal=types.decimal, keep_zeros=integers)
+    return Parsing(
+        verbatim=ids, text=text, raw=types.keep_raw, decimal=types.decimal, keep_zeros=integers
+    )
 
 
 def with_types(
@@ -78,7 +82,9 @@ def with_types(
     ]
     test_columns = {}
     if isinstance(test, pd.DataFrame):
-        test_columns = {name: test[own] for name, own in match_columns(names, test).items()}
+        test_columns = {
+            name: test[spelling] for name, spelling in match_columns(names, test).items()
+        }
     types = options.inferred(train[names], test_columns)
     return types.convert(train, where), types
 
@@ -105,37 +111,15 @@ def align(table: Table, like: Table, types: ColumnTypes, where: str) -> Table:
         )
     table = table[list(found.values())].set_axis(like.columns, axis=1).reset_index(drop=True)
     table = types.convert(table, where, like)
-    for name, model in like.items():
+    for name, train_column in like.items():
         # Unordered categoricals compare equal whatever their order, though their codes differ.
-        if table[name].dtype != model.dtype or model.dtype == "category":
-            table[name] = _cast(table[name], model, where)
+        if table[name].dtype != train_column.dtype or train_column.dtype == "category":
+            table[name] = _cast(table[name], train_column, where)
     return table
 
 
-def _cast(column: pd.Series, like: pd.Series, where: str) -> pd.Series:
-    if isinstance(like.dtype, pd.CategoricalDtype):
-        codes = recode(column, pd.Index([text_of(level) for level in like.dtype.categories]))
-        return pd.Series(pd.Categorical.from_codes(codes, dtype=like.dtype))
-    if holds_strings(like):
-        return column.astype(object).map(text_of, na_action="ignore").astype(like.dtype)
-    if like.dtype.kind not in "biufM" or column.dtype.kind == like.dtype.kind:
-        return column
-    dates = like.dtype.kind == "M"
-    try:
-        if dates:
-            return pd.to_datetime(column, format="ISO8601")
-        return column if column.dtype.kind in "biuf" else column.astype(object).astype(float)
-    except (TypeError, ValueError) as error:
-        if not like.count():  # No model can have learned from it.
-            return like.reindex(column.index)
-        raise KstackError(
-            f"Column {column.name!r} holds {'dates' if dates else 'numbers'} in the training table "
-            f"but not in {where} ({error}). Clean it, or make it text in both."
-        ) from error
-
-
 def recode(column: pd.Series, levels: pd.Index) -> Rows:
-    """The position of each value's text in ``levels``; -1 for a gap or an unknown value."""
+    """The position of each value's text in ``levels``; -1 for a missing or unknown value."""
     codes, values = pd.factorize(column)
     positions = levels.get_indexer(texts_of(values))
     return np.append(positions, -1)[codes]
@@ -154,9 +138,9 @@ def subsample(values: Array, most: int = 50_000) -> Array:
 
 
 def example_rows(table: Table) -> Table:
-    """A few rows that show `align` what each column holds: they have a value wherever any has."""
-    gappy = table.columns[table.iloc[0].isna()] if isinstance(table, pd.DataFrame) else ()
-    return take(table, np.unique([0, *(table[name].notna().argmax() for name in gappy)]))
+    """A few rows that show `align` each column's type: they include its first non-missing value."""
+    missing_first = table.columns[table.iloc[0].isna()] if isinstance(table, pd.DataFrame) else ()
+    return take(table, np.unique([0, *(table[name].notna().argmax() for name in missing_first)]))
 
 
 def select(table: Table, features: Sequence[Hashable]) -> Table:
@@ -170,40 +154,43 @@ def select(table: Table, features: Sequence[Hashable]) -> Table:
     return table[list(features)] if isinstance(table, pd.DataFrame) else table[:, list(features)]
 
 
-def append_rows(table: Table, more: Table) -> Table:
+def append_rows(table: Table, other: Table) -> Table:
     """``table`` followed by the rows of an aligned table."""
     if isinstance(table, pd.DataFrame):
-        return pd.concat([table, more], ignore_index=True)
+        return pd.concat([table, other], ignore_index=True)
     if sparse.issparse(table):
-        return sparse.vstack([table, more], format="csr")
-    return np.vstack([table, more])
+        return sparse.vstack([table, other], format="csr")
+    return np.vstack([table, other])
 
 
 def append_columns(frame: pd.DataFrame, table: Table) -> Table:
     """``frame`` followed by the columns of ``table``. Sparse stays sparse."""
     if sparse.issparse(table):
         return sparse.hstack([sparse.csr_matrix(frame.to_numpy()), table], format="csr")
-    more = pd.DataFrame(table).rename(
+    other = pd.DataFrame(table).rename(
         columns=lambda name: name if isinstance(name, str) else f"x{name}"
     )
-    shared = frame.columns.intersection(more.columns)
+    shared = frame.columns.intersection(other.columns)
     if len(shared):
         raise KstackError(
             f"{some(shared)} names both a member and a feature that is passed through. "
             "Rename the member."
         )
-    return pd.concat([frame, more], axis=1)
+    return pd.concat([frame, other], axis=1)
 
 
-def names_in(given: Any) -> list[Hashable]:
-    """The column name in an option that takes a name or values."""
+def names_in(given: object) -> list[Hashable]:
+    """The column name in an option that takes a name or values, as a list of one or none."""
     return [given] if isinstance(given, str | int) else []
 
 
-def target_names(given: Any, n_rows: int | None = None) -> list[Hashable]:
-    """The column names in ``target=``. A list with a text for each row holds values."""
-    texts = isinstance(given, list | tuple | pd.Index) and all(isinstance(t, str) for t in given)
-    return list(dict.fromkeys(given)) if texts and len(given) != n_rows else names_in(given)
+def target_names(given: object, n_rows: int | None = None) -> list[Hashable]:
+    """The column names in ``target=``. A list with a string for each row is values, not names."""
+    if not isinstance(given, list | tuple | pd.Index):
+        return names_in(given)
+    if len(given) != n_rows and all(isinstance(name, str) for name in given):
+        return list(dict.fromkeys(given))
+    return []
 
 
 def column_named(table: Table, name: Hashable) -> pd.Series | None:
@@ -245,7 +232,7 @@ def column_for(table: Table, given: Any, option: str, where: str = "training tab
 
 
 def without(table: Table, reserved: Sequence[Hashable], like: Table = None) -> Table:
-    """The features: a table less its index and the columns that have another role.
+    """The features: a table without its index and its ``reserved`` columns, such as the id.
 
     A column that has the exact name of a feature in the training table ``like`` stays.
     """
@@ -254,3 +241,26 @@ def without(table: Table, reserved: Sequence[Hashable], like: Table = None) -> T
     features = like.columns if isinstance(like, pd.DataFrame) else ()
     found = match_columns(reserved, [name for name in table if name not in features])
     return table.drop(columns=list(set(found.values()))).reset_index(drop=True)
+
+
+def _cast(column: pd.Series, like: pd.Series, where: str) -> pd.Series:
+    """A column in the dtype of the training column ``like``."""
+    if isinstance(like.dtype, pd.CategoricalDtype):
+        codes = recode(column, pd.Index([text_of(level) for level in like.dtype.categories]))
+        return pd.Series(pd.Categorical.from_codes(codes, dtype=like.dtype))
+    if holds_strings(like):
+        return column.astype(object).map(text_of, na_action="ignore").astype(like.dtype)
+    if like.dtype.kind not in "biufM" or column.dtype.kind == like.dtype.kind:
+        return column
+    dates = like.dtype.kind == "M"
+    try:
+        if dates:
+            return pd.to_datetime(column, format="ISO8601")
+        return column if column.dtype.kind in "biuf" else column.astype(object).astype(float)
+    except (TypeError, ValueError) as error:
+        if not like.count():  # No model can have learned from it.
+            return like.reindex(column.index)
+        raise KstackError(
+            f"Column {column.name!r} holds {'dates' if dates else 'numbers'} in the training table "
+            f"but not in {where} ({error}). Clean it, or make it text in both."
+        ) from error

@@ -1,28 +1,37 @@
-"""A target column: the task that it poses, its positive class, and features that give it away."""
+"""A target column: its task, its classes, and the features that leak it."""
 
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from kstack._typing import Array, Table, TaskType
-from kstack.data.amounts import Amounts, is_word
-from kstack.data.column_types import is_marker
+from kstack.data.amounts import Amounts, is_word_unit
+from kstack.data.column_types import is_missing_marker
 from kstack.data.ids import as_text, text_of, texts_of
 from kstack.data.tables import recode, subsample, take
 from kstack.exceptions import KstackError
 from kstack.messages import count, some, suggest
 
 #: With nothing else to go on, whole numbers with more distinct values than this are quantities.
-_MOST_CLASSES = 20
+_MAX_CLASSES = 20
 #: The tasks of a metric that scores labels by their order, as qwk does.
 ORDINAL_TASKS: tuple[TaskType, ...] = ("regression", "binary", "multiclass")
 #: The tasks of a metric that scores amounts as well as classes, as gini does.
 RANKING_TASKS: tuple[TaskType, ...] = ("binary", "regression", "multiclass")
+_PROBABILITY_WORDS = "p|pr|prob|proba|probability|pred|predicted|prediction|score|likelihood"
+#: Words that may stand beside a label in a column's name, and leave its meaning as it is.
+_NEUTRAL_WORDS = f"{_PROBABILITY_WORDS}|is|has|was|of|flag|label|target|class|indicator|y"
+#: A column with more levels than this, or with fewer rows for each, may be an id of some kind.
+_MAX_LEVELS, _MIN_ROWS_PER_LEVEL = 100, 20
+#: If fewer rows differ from the target's most frequent value, a column may be perfect by chance.
+_MIN_MINORITY_ROWS = 8
+#: Columns are screened first on this many rows with that value, and as many without it.
+_SCREENING_ROWS = 250
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +66,12 @@ class Target:
 
     @property
     def is_sorted(self) -> bool:
+        """Whether ``classes`` is in scikit-learn's order."""
         return bool((self.labels[:-1] < self.labels[1:]).all())
 
     @property
     def on_positions(self) -> bool:
-        """Whether it is a regression on ordered labels that are not rising integers."""
+        """Whether it regresses on the positions of ordered labels that are not rising integers."""
         if self.task != "regression" or self.classes is None:
             return False
         return not (self.classes.dtype.kind in "iu" and self.is_sorted)
@@ -76,10 +86,10 @@ class Target:
         return np.searchsorted(self.values, y) if self.task == "regression" else y
 
     def encode(self, column: pd.Series, where: str) -> Array:
-        """More values of this target, in the form of ``y``."""
-        _refuse_gaps(column, where)
+        """Encode more values of this target, such as those of extra rows, as ``y`` is encoded."""
+        _refuse_missing(column, where)
         if self.task == "regression" and not self.on_positions:
-            return _values(column, where)
+            return _as_floats(column, where)
         codes = recode(column, pd.Index([text_of(label) for label in self.labels]))
         if (codes < 0).any():
             raise KstackError(
@@ -95,40 +105,34 @@ def make_target(
     """Read a target. ``allowed`` holds the tasks that the metric scores, the likeliest first."""
     name = str(column.name)
     where = f"The target {name!r}"
-    _refuse_gaps(column, where)
+    _refuse_missing(column, where)
     if allowed == ORDINAL_TASKS:
         return _ordinal_target(column, task)
     if task is None and allowed and allowed[0] == "regression" and column.iloc[:100].nunique() > 1:
-        return Target(name, "regression", _values(column, where), None)  # No need to count values.
+        return Target(
+            name, "regression", _as_floats(column, where), None
+        )  # No need to count values.
     categorical = isinstance(column.dtype, pd.CategoricalDtype)
-    column = _plain(column)
+    column = _plain_labels(column)
     n_distinct = column.nunique()
     if n_distinct < 2:
         raise KstackError(f"{where} is {column.iloc[0]} in every row. Is it the right column?")
     if task is not None and task not in get_args(TaskType):
         raise KstackError(f"There is no task {task!r}. {suggest(task, get_args(TaskType))}")
 
-    if task is not None:
-        regression = task == "regression"
-    elif allowed == RANKING_TASKS:
-        # Three whole numbers, such as 0, 1 and 2, are more often classes than amounts.
-        amounts = n_distinct > (2 if column.dtype.kind == "f" else 3)
-        regression = amounts and column.dtype.kind in "iuf" and not categorical
-    elif allowed is not None:
-        regression = allowed[0] == "regression"
+    if task is None:
+        regression = _looks_like_regression(column, n_distinct, allowed, categorical)
     else:
-        many = n_distinct > min(_MOST_CLASSES, len(column) // 2)
-        kind = column.dtype.kind
-        regression = n_distinct > 2 and (kind == "f" or (kind in "iu" and many))
+        regression = task == "regression"
     if regression:
-        return Target(name, "regression", _values(column, where), None)
+        return Target(name, "regression", _as_floats(column, where), None)
 
     found: TaskType = "binary" if n_distinct == 2 else "multiclass"
     if task not in (None, found):
         raise KstackError(
             f"task={task!r}, but {name!r} has {n_distinct:,} distinct values. Use task={found!r}."
         )
-    if n_distinct > max(_MOST_CLASSES, len(column) // 2):
+    if n_distinct > max(_MAX_CLASSES, len(column) // 2):
         raise KstackError(
             f"{where} has {n_distinct:,} distinct values in {count(len(column), 'row')} "
             f"({some(column.unique(), 3)}), too many to be classes. If it is a quantity, make it "
@@ -138,102 +142,7 @@ def make_target(
     return Target(name, found, codes, np.asarray(classes))
 
 
-def holds_amounts(column: pd.Series, *, classification: bool = False) -> bool:
-    """Whether a target of text is a quantity. Labels such as 10% or 12A stay as they are written.
-
-    Under ``classification``, only numbers with markers such as "?" among them are read as numbers.
-    """
-    texts = pd.Series(texts_of(column.dropna().unique()))
-    markers = is_marker(texts)
-    amounts = Amounts(texts[~markers][:1000])
-    if markers.all() or amounts.has_digits.mean() < 0.9:
-        return False
-    if not amounts.units and markers.any():
-        return True
-    if classification:
-        return False
-    if is_word(amounts.unit):
-        return len(texts) > max(_MOST_CLASSES, len(column) // 2)
-    return len(texts) > _MOST_CLASSES or bool(not amounts.units and amounts.decimal_marks())
-
-
-def _ordinal_target(column: pd.Series, task: str | None) -> Target:
-    """Read a target whose labels are in the order of its categories, or else of their numbers."""
-    ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
-    if not ordered:
-        numbers = pd.to_numeric(_plain(column), errors="coerce")
-        if numbers.hasnans and column.nunique() > 2:
-            raise KstackError(
-                f"The metric scores labels by their order, and those of {column.name!r} "
-                f"({some(column.unique())}) have none. Replace them by 0, 1, 2 and so on, or make "
-                "it pd.Categorical(column, categories=[lowest, ..., highest], ordered=True)."
-            )
-        if task == "regression" or (task is None and not numbers.hasnans):
-            return make_target(column, task, ("regression",))
-    target = make_target(column, None if task == "regression" else task, ("binary", "multiclass"))
-    if target.task == "binary" and (task == "binary" or not ordered):
-        return target  # Two classes score the same in either order.
-    ranks = column.cat.codes if ordered else numbers
-    order = np.argsort(ranks.groupby(target.y).first().to_numpy(), kind="stable")
-    target = replace(target, y=np.argsort(order)[target.y], classes=target.labels[order])
-    if task == "multiclass":
-        return target
-    target = replace(target, task="regression")
-    return replace(target, y=target.values[target.y].astype(np.float64))
-
-
-def _refuse_gaps(column: pd.Series, where: str) -> None:
-    floats = column.dtype == np.float64 or column.dtype == np.float32
-    gaps = column.index[~np.isfinite(column) if floats else column.isna()]
-    if len(gaps):
-        raise KstackError(
-            f"{where} is missing or infinite in {count(len(gaps), 'row')} "
-            f"({gaps.name or 'rows, counted from 0'}: {some(gaps)}). Drop or fill those rows."
-        )
-
-
-def _plain(column: pd.Series) -> pd.Series:
-    """The column as booleans, integers, floats or text, so that a label 1 never becomes 1.0."""
-    column = pd.Series(column.to_numpy()).infer_objects()
-    if column.dtype.kind == "f" and (column % 1 == 0).all() and column.abs().max() < 2**53:
-        return column.astype(np.int64)
-    return column if column.dtype.kind in "biuf" else pd.Series(as_text(column), dtype=object)
-
-
-def _values(column: pd.Series, where: str) -> Array:
-    values = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, copy=True)
-    if (bad := ~np.isfinite(values)).any():
-        raise KstackError(
-            f"{where} holds text ({some(column[bad].unique(), 3)}), but regression "
-            "needs numbers. Map it to numbers, or choose a classification metric."
-        )
-    return values
-
-
-_PROBABILITY = "p|pr|prob|proba|probability|pred|predicted|prediction|score|likelihood"
-#: Words that may stand beside a label in a column's name, and leave its meaning as it is.
-_NEUTRAL = f"{_PROBABILITY}|is|has|was|of|flag|label|target|class|indicator|y"
-
-
-def label_named(column: Hashable, labels: Iterable[Any]) -> Any | None:
-    """The label that a column is named after, if there is just one.
-
-    >>> [label_named(name, ["fraud", "legit"]) for name in ("isFraud", "P(legit)", "class")]
-    ['fraud', 'legit', None]
-    """
-    name, found = _words(column), []
-    for label in labels:
-        text = " ?".join(_words(text_of(label)).split())
-        pattern = f"({_PROBABILITY})( of)? {text}|{text} ({_PROBABILITY})"
-        # A column called 0 or is_1 says nothing about the labels 0 and 1.
-        if isinstance(label, str) and not label.isdecimal():
-            pattern += f"|(({_NEUTRAL}) )*(is|has)?{text}( ({_NEUTRAL}))*"
-        if text and re.fullmatch(pattern, name):
-            found.append(label)
-    return found[0] if len(found) == 1 else None
-
-
-def with_positive_class(target: Target, pos_label: Any) -> Target:
+def with_positive_class(target: Target, pos_label: Hashable | None) -> Target:
     """The target with ``pos_label`` as its last class, or else any label that it is named after."""
     if target.task != "binary":
         if pos_label is not None:
@@ -256,31 +165,55 @@ def with_positive_class(target: Target, pos_label: Any) -> Target:
     return replace(target, y=1 - target.y, classes=target.labels[::-1].copy())
 
 
-def _words(name: Hashable) -> str:
-    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", str(name))
-    return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
+def label_named(column: Hashable, labels: Iterable[Hashable]) -> Hashable | None:
+    """The label that a column is named after, if there is just one.
+
+    >>> [label_named(name, ["fraud", "legit"]) for name in ("isFraud", "P(legit)", "class")]
+    ['fraud', 'legit', None]
+    """
+    name, found = _words(column), []
+    for label in labels:
+        text = " ?".join(_words(text_of(label)).split())
+        pattern = f"({_PROBABILITY_WORDS})( of)? {text}|{text} ({_PROBABILITY_WORDS})"
+        # A column called 0 or is_1 says nothing about the labels 0 and 1.
+        if isinstance(label, str) and not label.isdecimal():
+            pattern += f"|(({_NEUTRAL_WORDS}) )*(is|has)?{text}( ({_NEUTRAL_WORDS}))*"
+        if text and re.fullmatch(pattern, name):
+            found.append(label)
+    return found[0] if len(found) == 1 else None
 
 
-#: A column with more levels than this, or with fewer rows for each, may be an id of some kind.
-_MOST_LEVELS, _ROWS_PER_LEVEL = 100, 20
-#: With fewer rows off the target's commonest value, a column may be perfect by chance.
-_LEAST_ROWS = 8
-#: Columns are tried first on this many rows with that value, and as many without.
-_SCREENING_ROWS = 250
+def holds_amounts(column: pd.Series, *, classification: bool = False) -> bool:
+    """Whether a target of text is a quantity. Labels such as 10% or 12A stay as they are written.
+
+    Under ``classification``, only numbers with markers such as "?" among them are read as numbers.
+    """
+    texts = pd.Series(texts_of(column.dropna().unique()))
+    markers = is_missing_marker(texts)
+    amounts = Amounts(texts[~markers][:1000])
+    if markers.all() or amounts.has_digits.mean() < 0.9:
+        return False
+    if not amounts.units and markers.any():
+        return True
+    if classification:
+        return False
+    if is_word_unit(amounts.unit):
+        return len(texts) > max(_MAX_CLASSES, len(column) // 2)
+    return len(texts) > _MAX_CLASSES or bool(not amounts.units and amounts.decimal_marks())
 
 
 def perfect_predictors(X: Table, target: Target, groups: pd.Index | None) -> Iterator[Hashable]:
-    """The columns of ``X`` from each of which the target follows in every row."""
+    """The columns of ``X`` that leak the target: each alone determines it in every row."""
     y = target.y
     values, counts = np.unique(subsample(y), return_counts=True)
     common = y == values[counts.argmax()]
-    if np.count_nonzero(~common) < _LEAST_ROWS:
+    if np.count_nonzero(~common) < _MIN_MINORITY_ROWS:
         return
-    most_levels = min(_MOST_LEVELS, len(y) // _ROWS_PER_LEVEL)
+    max_levels = min(_MAX_LEVELS, len(y) // _MIN_ROWS_PER_LEVEL)
     if groups is not None:
-        most_levels = min(most_levels, len(groups) // 2)
+        max_levels = min(max_levels, len(groups) // 2)
     n_classes = 0 if target.classes is None else len(target.classes)
-    most_levels = max(most_levels, n_classes)
+    max_levels = max(max_levels, n_classes)
 
     rows = np.concatenate(
         [subsample(np.flatnonzero(side), _SCREENING_ROWS) for side in (common, ~common)]
@@ -288,24 +221,96 @@ def perfect_predictors(X: Table, target: Target, groups: pd.Index | None) -> Ite
     sample = take(X, rows)
     if sparse.issparse(X):
         # A column's zeros can stand for only one value of the target.
-        least = len(rows) - np.unique(y[rows], return_counts=True)[1].max()
-        full = np.flatnonzero(sample.getnnz(axis=0) >= least)
-        sample = pd.DataFrame(sample[:, full].toarray(), columns=full.tolist())
+        min_nonzero = len(rows) - np.unique(y[rows], return_counts=True)[1].max()
+        candidates = np.flatnonzero(sample.getnnz(axis=0) >= min_nonzero)
+        sample = pd.DataFrame(sample[:, candidates].toarray(), columns=candidates.tolist())
     for name, column in pd.DataFrame(sample).items():
-        if _determines(column, y[rows], most_levels, n_classes) and _determines(
-            _column(X, name), y, most_levels, n_classes
-        ):
+        passes_screening = _determines(column, y[rows], max_levels, n_classes)
+        if passes_screening and _determines(_dense_column(X, name), y, max_levels, n_classes):
             yield name
 
 
-def _column(X: Table, name: Hashable) -> pd.Series:
+def _looks_like_regression(
+    column: pd.Series, n_distinct: int, allowed: tuple[TaskType, ...] | None, categorical: bool
+) -> bool:
+    """Guess the task, where the user gave none, from the metric and the values."""
+    kind = column.dtype.kind
+    if allowed == RANKING_TASKS:
+        # Three whole numbers, such as 0, 1 and 2, are more often classes than amounts.
+        max_classes = 2 if kind == "f" else 3
+        return n_distinct > max_classes and kind in "iuf" and not categorical
+    if allowed is not None:
+        return allowed[0] == "regression"
+    many = n_distinct > min(_MAX_CLASSES, len(column) // 2)
+    return n_distinct > 2 and (kind == "f" or (kind in "iu" and many))
+
+
+def _ordinal_target(column: pd.Series, task: str | None) -> Target:
+    """Read a target whose labels are in the order of its categories, or else of their numbers."""
+    ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
+    if not ordered:
+        numbers = pd.to_numeric(_plain_labels(column), errors="coerce")
+        if numbers.hasnans and column.nunique() > 2:
+            raise KstackError(
+                f"The metric scores labels by their order, and those of {column.name!r} "
+                f"({some(column.unique())}) have none. Replace them by 0, 1, 2 and so on, or make "
+                "it pd.Categorical(column, categories=[lowest, ..., highest], ordered=True)."
+            )
+        if task == "regression" or (task is None and not numbers.hasnans):
+            return make_target(column, task, ("regression",))
+    target = make_target(column, None if task == "regression" else task, ("binary", "multiclass"))
+    if target.task == "binary" and (task == "binary" or not ordered):
+        return target  # Two classes score the same in either order.
+    ranks = column.cat.codes if ordered else numbers
+    order = np.argsort(ranks.groupby(target.y).first().to_numpy(), kind="stable")
+    target = replace(target, y=np.argsort(order)[target.y], classes=target.labels[order])
+    if task == "multiclass":
+        return target
+    target = replace(target, task="regression")
+    return replace(target, y=target.values[target.y].astype(np.float64))
+
+
+def _refuse_missing(column: pd.Series, where: str) -> None:
+    floats = column.dtype == np.float64 or column.dtype == np.float32
+    missing = column.index[~np.isfinite(column) if floats else column.isna()]
+    if len(missing):
+        raise KstackError(
+            f"{where} is missing or infinite in {count(len(missing), 'row')} "
+            f"({missing.name or 'rows, counted from 0'}: {some(missing)}). Drop or fill those rows."
+        )
+
+
+def _plain_labels(column: pd.Series) -> pd.Series:
+    """The column as booleans, integers, floats or text, so that a label 1 never becomes 1.0."""
+    column = pd.Series(column.to_numpy()).infer_objects()
+    if column.dtype.kind == "f" and (column % 1 == 0).all() and column.abs().max() < 2**53:
+        return column.astype(np.int64)
+    return column if column.dtype.kind in "biuf" else pd.Series(as_text(column), dtype=object)
+
+
+def _as_floats(column: pd.Series, where: str) -> Array:
+    values = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, copy=True)
+    if (bad := ~np.isfinite(values)).any():
+        raise KstackError(
+            f"{where} holds text ({some(column[bad].unique(), 3)}), but regression "
+            "needs numbers. Map it to numbers, or choose a classification metric."
+        )
+    return values
+
+
+def _words(name: Hashable) -> str:
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", str(name))
+    return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
+
+
+def _dense_column(X: Table, name: Hashable) -> pd.Series:
     if isinstance(X, pd.DataFrame):
         return pd.Series(X[name])
     return pd.Series(X[:, name].toarray().ravel() if sparse.issparse(X) else X[:, name])
 
 
-def _determines(column: pd.Series, y: Array, most_levels: int, n_classes: int) -> bool:
-    """Whether equal values have equal targets, for a reason other than that few are equal."""
+def _determines(column: pd.Series, y: Array, max_levels: int, n_classes: int) -> bool:
+    """Whether the target is a function of the column, and not just because values are unique."""
     ordered = column.dtype.kind in "biufmM"
     try:
         codes, levels = pd.factorize(column, sort=ordered)
@@ -318,10 +323,10 @@ def _determines(column: pd.Series, y: Array, most_levels: int, n_classes: int) -
     tolerance = 0 if n_classes else min(1e-6 * np.abs(y).max(), 1e-3 * y.std())
     if np.abs(by_level[codes] - y).max() > tolerance:
         return False
-    if len(levels) <= most_levels:
+    if len(levels) <= max_levels:
         return True
     if not ordered:
-        # It may still tell by whether it is filled in, as a reason for cancelling does.
+        # Whether it is missing may still leak the target, as with a cancellation reason.
         return bool(np.ptp(by_level[:-1]) == 0)
     steps = np.diff(by_level[:-1])
     monotone = (steps >= -tolerance).all() or (steps <= tolerance).all()

@@ -6,7 +6,7 @@ A score that the rows leave undefined, such as the AUC of one class, is NaN.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from kstack._typing import Array
 
 
 class Confusion(NamedTuple):
-    """All that the metrics of labels need of a confusion table, in space linear in the classes.
+    """The sums of a confusion table that label metrics need. Its size is linear in the classes.
 
     The last axis runs over the classes. Any leading axes hold several tables.
     """
@@ -23,27 +23,13 @@ class Confusion(NamedTuple):
     predicted: Array
     correct: Array
     #: The sum of squared distances between true and predicted class codes, with no class axis.
-    squared_error: Any
+    squared_error: Array
 
 
-Formula = Callable[[Array, Array, Array | None], float]
-TableFormula = Callable[[Confusion], Any]
-
-
-def _mean(values: Array, weights: Array | None) -> float:
-    return float(values.mean() if weights is None else values @ weights / weights.sum())
-
-
-def _positives_above(positive: Array, score: Array, weights: Array | None) -> tuple[Array, Array]:
-    """The weight of true and of false positives at each distinct score, from the highest down."""
-    order = np.argsort(score)[::-1]
-    ends = np.append(np.flatnonzero(np.diff(score[order])), len(order) - 1)
-    if weights is None:
-        true = np.cumsum(positive[order])[ends].astype(float)
-        return true, ends + 1 - true
-    return np.cumsum((weights * positive)[order])[ends], np.cumsum((weights * ~positive)[order])[
-        ends
-    ]
+#: A metric of ``(y, y_pred, weights)``.
+Formula: TypeAlias = Callable[[Array, Array, Array | None], float]
+#: A metric of labels, which gives a score for each confusion table.
+TableFormula: TypeAlias = Callable[[Confusion], Array]
 
 
 def _one_against_rest(formula: Formula) -> Formula:
@@ -52,9 +38,8 @@ def _one_against_rest(formula: Formula) -> Formula:
     def extended(y: Array, score: Array, weights: Array | None) -> float:
         if score.ndim == 1:
             return formula(y == 1, score, weights)
-        return float(
-            np.mean([formula(y == k, score[:, k], weights) for k in np.flatnonzero(np.bincount(y))])
-        )
+        present = np.flatnonzero(np.bincount(y))
+        return float(np.mean([formula(y == k, score[:, k], weights) for k in present]))
 
     return extended
 
@@ -62,12 +47,14 @@ def _one_against_rest(formula: Formula) -> Formula:
 @_one_against_rest
 def auc(positive: Array, score: Array, weights: Array | None) -> float:
     if weights is None:
-        # Sorting values is several times faster than sorting their positions.
-        high, low = np.sort(score.compress(positive)), np.sort(score.compress(~positive))
-        below = low.searchsorted(high)
-        tied = np.concatenate([low, np.full(1, np.nan, np.float32)]).take(below) == high
-        beaten = 2 * below.sum() + (low.searchsorted(high[tied], "right") - below[tied]).sum()
-        return float(beaten / np.float64(2 * len(high) * len(low)))
+        # The Mann-Whitney U statistic, since `sort` is several times faster than `argsort`.
+        positives, negatives = np.sort(score.compress(positive)), np.sort(score.compress(~positive))
+        below = negatives.searchsorted(positives)
+        tied = np.concatenate([negatives, np.full(1, np.nan, np.float32)]).take(below) == positives
+        twice_u = (
+            2 * below.sum() + (negatives.searchsorted(positives[tied], "right") - below[tied]).sum()
+        )
+        return float(twice_u / np.float64(2 * len(positives) * len(negatives)))
     true, false = _positives_above(positive, score, weights)
     return float(np.trapezoid(np.append(0, true), np.append(0, false)) / (true[-1] * false[-1]))
 
@@ -90,13 +77,6 @@ def gini(y: Array, score: Array, weights: Array | None) -> float:
     return float(deviations @ _ranks(score, weights) / (deviations @ _ranks(y, weights)))
 
 
-def _ranks(values: Array, weights: Array) -> Array:
-    """The weight of the rows below each value, plus half that of its ties."""
-    codes = np.unique(values, return_inverse=True)[1]
-    tied = np.bincount(codes, weights)
-    return np.asarray((tied.cumsum() - tied / 2)[codes])
-
-
 def logloss(y: Array, probability: Array, weights: Array | None) -> float:
     if probability.ndim == 1:
         right = np.where(y == 1, probability, 1 - probability)
@@ -106,60 +86,43 @@ def logloss(y: Array, probability: Array, weights: Array | None) -> float:
     return -_mean(np.log(np.clip(right, eps, 1 - eps)), weights)
 
 
-def _confusion(y: Array, label: Array, weights: Array | None) -> Confusion:
-    size = max(y.max(), label.max(), 1) + 1
-    weights = np.ones(len(y)) if weights is None else weights
-    return Confusion(
-        true=np.bincount(y, weights, size),
-        predicted=np.bincount(label, weights, size),
-        correct=np.bincount(y, weights * (y == label), size),
-        squared_error=weights @ (y - label) ** 2,
-    )
-
-
 def on_labels(of_table: TableFormula) -> Formula:
     """The formula that builds one confusion table and applies ``of_table``."""
     return lambda y, label, weights: float(of_table(_confusion(y, label, weights)))
 
 
-def _mean_of_defined(values: Array) -> Any:
-    return np.nansum(values, axis=-1) / (~np.isnan(values)).sum(axis=-1)
+def accuracy(table: Confusion) -> Array:
+    return np.asarray(table.correct.sum(axis=-1) / table.true.sum())
 
 
-def accuracy(table: Confusion) -> Any:
-    return table.correct.sum(axis=-1) / table.true.sum()
-
-
-def balanced_accuracy(table: Confusion) -> Any:
+def balanced_accuracy(table: Confusion) -> Array:
     return _mean_of_defined(table.correct / table.true)
 
 
-def _f1_by_class(table: Confusion) -> Any:
-    return 2 * table.correct / (table.predicted + table.true)
-
-
-def f1(table: Confusion) -> Any:
+def f1(table: Confusion) -> Array:
     return np.nan_to_num(_f1_by_class(table)[..., 1])
 
 
-def macro_f1(table: Confusion) -> Any:
+def macro_f1(table: Confusion) -> Array:
     return _mean_of_defined(_f1_by_class(table))
 
 
-def mcc(table: Confusion) -> Any:
+def mcc(table: Confusion) -> Array:
+    """The Matthews correlation coefficient."""
     true, predicted, total = table.true, table.predicted, table.true.sum()
     spread = (total**2 - true @ true) * (total**2 - np.vecdot(predicted, predicted))
     agreement = table.correct.sum(axis=-1) * total - predicted @ true
     return np.where(spread > 1e-12 * total**4, agreement / np.sqrt(spread), 0.0)
 
 
-def qwk(table: Confusion) -> Any:
+def qwk(table: Confusion) -> Array:
+    """Cohen's kappa with quadratic weights."""
     true, total = table.true, table.true.sum()
-    # Counted from the commonest class, so that the sums below cancel little.
+    # Centred on the most frequent class, to limit rounding error in the sums below.
     steps = np.arange(len(true)) - true.argmax()
     # For each class, the squared error of predicting it for every row.
     errors = total * steps**2 - 2 * (true @ steps) * steps + true @ steps**2
-    return 1 - table.squared_error * total / (table.predicted @ errors)
+    return np.asarray(1 - table.squared_error * total / (table.predicted @ errors))
 
 
 def mean_average_precision(y: Array, top: Array, weights: Array | None) -> float:
@@ -181,3 +144,45 @@ def mae(y: Array, value: Array, weights: Array | None) -> float:
 def r2(y: Array, value: Array, weights: Array | None) -> float:
     spread = _mean((y - _mean(y, weights)) ** 2, weights)
     return 1 - _mean((y - value) ** 2, weights) / spread if spread else np.nan
+
+
+def _mean(values: Array, weights: Array | None) -> float:
+    return float(values.mean() if weights is None else values @ weights / weights.sum())
+
+
+def _positives_above(positive: Array, score: Array, weights: Array | None) -> tuple[Array, Array]:
+    """The weight of true and of false positives at each distinct score, from the highest down."""
+    order = np.argsort(score)[::-1]
+    ends = np.append(np.flatnonzero(np.diff(score[order])), len(order) - 1)
+    if weights is None:
+        true = np.cumsum(positive[order])[ends].astype(float)
+        return true, ends + 1 - true
+    true = np.cumsum((weights * positive)[order])[ends]
+    false = np.cumsum((weights * ~positive)[order])[ends]
+    return true, false
+
+
+def _ranks(values: Array, weights: Array) -> Array:
+    """The weight of the rows below each value, plus half that of its ties."""
+    codes = np.unique(values, return_inverse=True)[1]
+    tied = np.bincount(codes, weights)
+    return np.asarray((tied.cumsum() - tied / 2)[codes])
+
+
+def _confusion(y: Array, label: Array, weights: Array | None) -> Confusion:
+    size = max(y.max(), label.max(), 1) + 1
+    weights = np.ones(len(y)) if weights is None else weights
+    return Confusion(
+        true=np.bincount(y, weights, size),
+        predicted=np.bincount(label, weights, size),
+        correct=np.bincount(y, weights * (y == label), size),
+        squared_error=weights @ (y - label) ** 2,
+    )
+
+
+def _mean_of_defined(values: Array) -> Array:
+    return np.asarray(np.nansum(values, axis=-1) / (~np.isnan(values)).sum(axis=-1))
+
+
+def _f1_by_class(table: Confusion) -> Array:
+    return np.asarray(2 * table.correct / (table.predicted + table.true))

@@ -1,24 +1,25 @@
-"""Metrics by name, scikit-learn's scorers and the user's own, all as one `Scoring`."""
+"""Metrics. `find_metric` turns a name, a scikit-learn scorer or a `Metric` into a `Scoring`."""
 
 import inspect
 import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 
 from kstack._typing import Array, Need, TaskType
 from kstack.data.target import ORDINAL_TASKS, RANKING_TASKS, Target
 from kstack.exceptions import KstackError
-from kstack.messages import suggest
+from kstack.messages import some, suggest
 from kstack.scoring import formulas
 
 _CLASSES: tuple[TaskType, ...] = ("binary", "multiclass")
 _VALUES: tuple[TaskType, ...] = ("regression", "binary")
+#: The tasks that a `Metric` can score, by what it needs.
 _TASKS: dict[str, tuple[TaskType, ...]] = {
     "probability": _CLASSES,
     "label": (*_CLASSES, "regression"),
@@ -29,6 +30,8 @@ DEFAULT_METRIC: dict[TaskType, str] = {
     "multiclass": "logloss",
     "regression": "rmse",
 }
+#: scikit-learn's names for the same numbers.
+_SYNONYMS = {"roc_auc": "auc", "f1_macro": "macro_f1", "matthews_corrcoef": "mcc"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Metric:
         ``func(y_true, y_pred)`` returns a number. ``y_true`` holds your own labels or values.
         In a stack with sample weights it also gets ``sample_weight=``.
     greater_is_better : bool
+        Whether a higher score is a better one.
     needs : {"probability", "label", "value"}
         What ``y_pred`` holds, and so what a submission holds. Probabilities are those of the
         positive class for a binary target, and otherwise a column per class in sorted order.
@@ -60,11 +64,12 @@ class Metric:
 
 @dataclass(frozen=True)
 class Scoring:
-    """A metric as the stack uses it. The order of ``tasks`` says how to read the target."""
+    """A metric as the stack uses it: its formula, and what that takes and applies to."""
 
     name: str
     formula: formulas.Formula
     needs: Need
+    #: The tasks that it scores. A target that could be several is read as the first.
     tasks: tuple[TaskType, ...]
     greater_is_better: bool = True
     #: How many classes a "top" metric looks at.
@@ -78,11 +83,11 @@ class Scoring:
     #: The same metric on many confusion tables at once, which makes fitting a decision fast.
     of_table: formulas.TableFormula | None = None
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         # By name where it has one, since the bytecode of its formula suits only one Python.
         return (find_metric, (self.name,)) if self.built_in else super().__reduce_ex__(protocol)
 
-    def reduce_portably(self) -> Any:
+    def reduce_portably(self) -> object:
         """A way to pickle it without the bytecode of kstack's wrapper around a function.
 
         `__reduce_ex__` cannot do this, since cache keys and studies hash what that returns.
@@ -99,14 +104,37 @@ class Scoring:
         else:
             y_pred = self.convert(y_pred)
         # One fold may leave a score undefined. It is then NaN, which needs no warning.
-        with (
+        quiet = (
             np.errstate(all="ignore") if self.built_in else warnings.catch_warnings(action="ignore")
-        ):
+        )
+        with quiet:
             if self.labelled and self.needs == "label":
                 y, y_pred = target.labels[y], target.labels[y_pred]
             elif self.labelled and self.needs == "probability":
                 y, y_pred = self._as_function_expects(target, y, y_pred)
             return self.formula(y, y_pred, weights)
+
+    def gain(self, target: Target, y: Array, y_pred: Array, weights: Array | None) -> float:
+        """The score, signed so that greater is better. It is -inf where undefined."""
+        score = self.measure(target, y, y_pred, weights)
+        return -np.inf if np.isnan(score) else self.sign * score
+
+    def convert(self, y_pred: Array) -> Array:
+        """One target's predictions as the metric takes them, unless it takes labels."""
+        if self.needs == "top":
+            return np.argsort(-y_pred, axis=1, kind="stable")[:, : self.top]
+        if self.needs != "order":
+            y_pred = y_pred.astype(np.float64, copy=False)
+        return np.maximum(y_pred, 0) if self.log else y_pred
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes a greater score a better one."""
+        return 1 if self.greater_is_better else -1
+
+    @property
+    def built_in(self) -> bool:
+        return self.formula.__module__ == formulas.__name__
 
     def _as_function_expects(
         self, target: Target, y: Array, probability: Array
@@ -124,7 +152,9 @@ class Scoring:
         for truth in (labels, np.arange(2)):
             if self._prefers_second(truth):
                 return truth[y], probability
-        return labels[y], 1 - probability if self._prefers_second(labels[::-1]) else probability
+        if self._prefers_second(labels[::-1]):
+            return labels[y], 1 - probability
+        return labels[y], probability
 
     def _prefers_second(self, labels: Array) -> bool:
         """Whether the function reads a probability as that of the second of two labels."""
@@ -137,31 +167,10 @@ class Scoring:
             return self.sign * good > self.sign * bad
         return False
 
-    def gain(self, target: Target, y: Array, y_pred: Array, weights: Array | None) -> float:
-        """The score with the sign that makes greater better, and the worst where undefined."""
-        score = self.measure(target, y, y_pred, weights)
-        return -np.inf if np.isnan(score) else self.sign * score
 
-    def convert(self, predicted: Array) -> Array:
-        """One target's predictions as the metric takes them, unless it takes labels."""
-        if self.needs == "top":
-            return np.argsort(-predicted, axis=1, kind="stable")[:, : self.top]
-        if self.needs != "order":
-            predicted = predicted.astype(np.float64, copy=False)
-        return np.maximum(predicted, 0) if self.log else predicted
-
-    @property
-    def sign(self) -> int:
-        """The factor that makes a greater score a better one."""
-        return 1 if self.greater_is_better else -1
-
-    @property
-    def built_in(self) -> bool:
-        return self.formula.__module__ == formulas.__name__
-
-
-def _of_labels(of_table: formulas.TableFormula, tasks: tuple[TaskType, ...]) -> Scoring:
-    formula, decides = formulas.on_labels(of_table), of_table is not formulas.accuracy
+def _label_metric(of_table: formulas.TableFormula, tasks: tuple[TaskType, ...]) -> Scoring:
+    formula = formulas.on_labels(of_table)
+    decides = of_table is not formulas.accuracy  # For accuracy, the likeliest class is best.
     return Scoring(of_table.__name__, formula, "label", tasks, decides=decides, of_table=of_table)
 
 
@@ -171,21 +180,21 @@ _BUILT_IN = {
         Scoring("auc", formulas.auc, "order", _CLASSES),
         Scoring("gini", formulas.gini, "order", RANKING_TASKS),
         Scoring("average_precision", formulas.average_precision, "order", _CLASSES),
-        Scoring("logloss", formulas.logloss, "probability", _CLASSES, False),
-        _of_labels(formulas.accuracy, _TASKS["label"]),
-        _of_labels(formulas.balanced_accuracy, _CLASSES),
-        _of_labels(formulas.f1, ("binary",)),
-        _of_labels(formulas.macro_f1, _CLASSES),
-        _of_labels(formulas.mcc, _CLASSES),
-        _of_labels(formulas.qwk, ORDINAL_TASKS),
-        Scoring("rmse", formulas.rmse, "value", _VALUES, False),
-        Scoring("rmsle", formulas.rmsle, "value", ("regression",), False, log=True),
-        Scoring("mae", formulas.mae, "value", _VALUES, False),
+        Scoring("logloss", formulas.logloss, "probability", _CLASSES, greater_is_better=False),
+        _label_metric(formulas.accuracy, _TASKS["label"]),
+        _label_metric(formulas.balanced_accuracy, _CLASSES),
+        _label_metric(formulas.f1, ("binary",)),
+        _label_metric(formulas.macro_f1, _CLASSES),
+        _label_metric(formulas.mcc, _CLASSES),
+        _label_metric(formulas.qwk, ORDINAL_TASKS),
+        Scoring("rmse", formulas.rmse, "value", _VALUES, greater_is_better=False),
+        Scoring(
+            "rmsle", formulas.rmsle, "value", ("regression",), greater_is_better=False, log=True
+        ),
+        Scoring("mae", formulas.mae, "value", _VALUES, greater_is_better=False),
         Scoring("r2", formulas.r2, "value", _VALUES),
     )
 }
-#: scikit-learn's names for the same numbers.
-_SYNONYMS = {"roc_auc": "auc", "f1_macro": "macro_f1", "matthews_corrcoef": "mcc"}
 
 
 def find_metric(metric: str | Metric, *, weighted: bool = False) -> Scoring:
@@ -216,6 +225,46 @@ def find_metric(metric: str | Metric, *, weighted: bool = False) -> Scoring:
     return _BUILT_IN.get(_SYNONYMS.get(name, name)) or _from_scorer(name, weighted)
 
 
+def suit_metric(targets: tuple[Target, ...], metric: Scoring) -> tuple[Target, ...]:
+    """Check that the metric can score the targets, and give them any classes that it needs."""
+    task = targets[0].task
+    not_binary = [target.name for target in targets if target.task != "binary"]
+    if len(targets) > 1 and task != "regression" and not_binary:
+        raise KstackError(
+            "Several targets must be all binary or all numeric, but "
+            f"{some(not_binary)} has more than two classes. "
+            "Make a stack for each target."
+        )
+    if task not in metric.tasks:
+        alternative = "macro_f1" if metric.name == "f1" else DEFAULT_METRIC[task]
+        raise KstackError(
+            f"The metric {metric.name!r} scores {' or '.join(metric.tasks)} tasks, and "
+            f"{targets[0].name!r} is {task}. Choose another, such as {alternative!r}."
+        )
+    for target in targets:
+        if metric.log and target.y.min() < 0:
+            raise KstackError(
+                f"{metric.name} needs a target of zero or more, and {target.name!r} goes down to "
+                f"{target.y.min():g}. If it is already on a log scale, use 'rmse'."
+            )
+        if task == "regression" and metric.needs == "label" and (target.y % 1).any():
+            raise KstackError(
+                f"{metric.name} scores ordered labels, and {target.name!r} is not whole numbers. "
+                "Number its levels, or choose a metric such as 'rmse'."
+            )
+    if task == "regression" and metric.needs == "label":
+        return tuple(_with_classes(target) for target in targets)
+    return targets
+
+
+def takes_weights(func: Callable[..., object]) -> bool:
+    """Whether ``func`` can be called with ``sample_weight=``."""
+    return any(
+        parameter.name == "sample_weight" or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in inspect.signature(func).parameters.values()
+    )
+
+
 def _from_scorer(name: str, weighted: bool) -> Scoring:
     from sklearn.metrics import get_scorer, get_scorer_names
 
@@ -244,6 +293,7 @@ def _from_scorer(name: str, weighted: bool) -> Scoring:
 
 
 def _formula(name: str, func: Callable[..., float], weighted: bool) -> formulas.Formula:
+    # Cache keys hash what these lambdas capture, so `func` must keep its name.
     if not weighted:
         return lambda y, predicted, _: float(func(y, predicted))
     if not takes_weights(func):
@@ -254,9 +304,8 @@ def _formula(name: str, func: Callable[..., float], weighted: bool) -> formulas.
     return lambda y, predicted, weights: float(func(y, predicted, sample_weight=weights))
 
 
-def takes_weights(func: Callable[..., Any]) -> bool:
-    """Whether ``func`` can be called with ``sample_weight=``."""
-    return any(
-        parameter.name == "sample_weight" or parameter.kind is parameter.VAR_KEYWORD
-        for parameter in inspect.signature(func).parameters.values()
-    )
+def _with_classes(target: Target) -> Target:
+    """A regression target whose distinct values are its ordered labels."""
+    if target.classes is not None:
+        return target
+    return replace(target, classes=np.unique(target.y).astype(np.int64))

@@ -1,5 +1,6 @@
-"""One member's predictions, and their scores."""
+"""`Predictions`: one member's predictions and scores, and functions that compare members."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ import pandas as pd
 
 from kstack._typing import Array, Kind, Rows
 from kstack.data.dataset import Dataset, join_targets
-from kstack.data.folds import Folds, folds_within
+from kstack.data.folds import Folds, decision_splits
 from kstack.data.tables import subsample
 from kstack.exceptions import KstackError
 from kstack.scoring.kinds import TAKES, missing_rows
@@ -22,15 +23,15 @@ from kstack.scoring.thresholds import (
     is_fitted_for,
 )
 
-#: The notes on a score that selection has flattered, and on those that are built on it.
+#: The leaderboard's notes on a score that tuning has made optimistic, and on those built on it.
 TUNING_NOTES = TUNED, BUILT_ON_TUNED = "tuned: selected on these folds", "built on tuned members"
-#: How the caveat ends that names features which give the target away.
+#: The end of the caveat about a feature that leaks the target.
 PERFECT = "alone predicts the target perfectly"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Predictions:
-    """What ``stack[name]`` returns.
+    """One member's out-of-fold and test predictions, as ``stack[name]`` returns them.
 
     Attributes
     ----------
@@ -39,7 +40,7 @@ class Predictions:
         per class or per target. ``oof`` is NaN where no split validates the row, and ``test``
         is None in a stack without test rows.
     kind : {"probability", "margin", "rank", "label", "value"}
-        Labels are held as indicators: 1 for the class that was predicted and 0 for the others.
+        Labels are one-hot encoded: 1 for the class that was predicted and 0 for the others.
     weights : Series or None
         A combiner's weights, by member name.
     """
@@ -72,6 +73,7 @@ class Predictions:
 
     @property
     def summary(self) -> str:
+        """The kind, the score and any caveats, on one line."""
         metric, rows = self.dataset.metric.name, np.count_nonzero(self.covered)
         return ", ".join([self.kind, f"{metric} {self.score:.5f} on {rows:,} rows", *self.caveats])
 
@@ -114,7 +116,7 @@ class Predictions:
         """The metric on each split's validation rows."""
         if self.by_split and self.scorable and self.dataset.metric.needs != "label":
             pairs = zip(self.by_split, self.folds.splits, strict=True)
-            return np.array([self.dataset.score(own, valid) for own, (_, valid) in pairs])
+            return np.array([self.dataset.score(values, valid) for values, (_, valid) in pairs])
         return np.array([self.score_on(rows[self.covered[rows]]) for _, rows in self.folds.splits])
 
     @property
@@ -130,25 +132,20 @@ class Predictions:
 
     @cached_property
     def wider_than_test(self) -> bool:
-        """Whether the out-of-fold half is clearly more spread out than the test half."""
-        return self.test is not None and wider_than_test(self.oof, self.test)
+        """Whether ``oof`` has clearly more variance than ``test``, which is a sign of a leak."""
+        return self.test is not None and _has_more_variance(self.oof, self.test)
 
     def score_on(self, rows: Rows) -> float:
         """The metric on some of the covered rows."""
         return self.score if len(rows) == np.count_nonzero(self.covered) else self._score_on(rows)
 
-    def _score_on(self, rows: Rows) -> float:
-        if not self.scorable or not len(rows):
-            return np.nan
-        y_pred = self.oof_labels if self.dataset.metric.needs == "label" else self.oof
-        return self.dataset.score(y_pred[rows], rows)
-
     @property
     def names_classes(self) -> bool:
-        """Whether it has a decision. Ranks get one only from a metric that takes labels."""
+        """Whether it can be turned into labels. Ranks can only under a metric that takes labels."""
         return self.kind != "rank" or self.dataset.metric.needs == "label"
 
     def require_classes(self) -> None:
+        """Raise an error unless the predictions can be turned into labels."""
         if not self.names_classes:
             raise KstackError(
                 f"The ranks of {self.name!r} name no class under {self.dataset.metric.name}. "
@@ -165,38 +162,50 @@ class Predictions:
         self.require_classes()
         targets, fitted = self.dataset.targets, self.decision
         if fitted is None:
-            return self.labels_of(self.test, [default_decision(t, self.threshold) for t in targets])
+            return self.labels_of(self.test, self._default_decisions())
         return self.labels_of(self.test, [fitted] if len(targets) == 1 else list(np.array(fitted)))
 
-    def labels_of(self, predicted: Array, decisions: Sequence[Decision]) -> Array:
+    def labels_of(self, y_pred: Array, decisions: Sequence[Decision]) -> Array:
         """Class codes for predictions of this kind, by a decision for each target."""
-        each = zip(self.dataset.by_target(predicted), decisions, self.dataset.targets, strict=True)
-        return join_targets([decide(own, how, target, self.kind) for own, how, target in each])
+        dataset = self.dataset
+        by_target = zip(dataset.by_target(y_pred), decisions, dataset.targets, strict=True)
+        return join_targets(
+            [decide(values, decision, target, self.kind) for values, decision, target in by_target]
+        )
 
     @cached_property
     def oof_labels(self) -> Array:
-        """Each row's class codes, by any decision that was fitted without that row."""
+        """Each row's class codes. A fitted decision is cross-fitted, so it never saw that row."""
         self.require_classes()
         dataset = self.dataset
-        plain = [default_decision(target, self.threshold) for target in dataset.targets]
-        labels = self.labels_of(self.oof, plain).astype(np.int32)
+        labels = self.labels_of(self.oof, self._default_decisions()).astype(np.int32)
         if dataset.metric.needs != "label" or not is_fitted_for(dataset.metric, self.kind):
             return labels
-        waiting = self.covered.copy()
-        for train, valid in folds_within(self.folds, self.covered, dataset):
-            if len(rows := valid[waiting[valid]]):
+        unlabelled = self.covered.copy()
+        for train, valid in decision_splits(self.folds, self.covered, dataset):
+            if len(rows := valid[unlabelled[valid]]):
                 labels[rows] = self.labels_of(self.oof[rows], self._fit_decisions(train))
-                waiting[rows] = False
+                unlabelled[rows] = False
         return labels
+
+    def _score_on(self, rows: Rows) -> float:
+        if not self.scorable or not len(rows):
+            return np.nan
+        y_pred = self.oof_labels if self.dataset.metric.needs == "label" else self.oof
+        return self.dataset.score(y_pred[rows], rows)
+
+    def _default_decisions(self) -> list[Decision]:
+        return [default_decision(target, self.threshold) for target in self.dataset.targets]
 
     def _fit_decisions(self, rows: Rows) -> list[Decision]:
         dataset = self.dataset
         weights = None if dataset.weights is None else dataset.weights[rows]
+        by_target = dataset.by_target(self.oof[rows])
         return [
             fit_decision(
-                own, target.y[rows], weights, target, dataset.metric, self.kind, self.threshold
+                values, target.y[rows], weights, target, dataset.metric, self.kind, self.threshold
             )
-            for target, own in zip(dataset.targets, dataset.by_target(self.oof[rows]), strict=True)
+            for target, values in zip(dataset.targets, by_target, strict=True)
         ]
 
 
@@ -233,12 +242,12 @@ def best_of(members: Sequence[Predictions]) -> Predictions:
 
 
 def some_covered(oof: Array) -> Rows:
-    """Enough of the rows that have a prediction."""
+    """An evenly spaced sample of the rows that have a prediction."""
     return subsample(np.flatnonzero(~missing_rows(oof)))
 
 
 def correlation(oof: Array, dataset: Dataset) -> tuple[float, int]:
-    """How closely predictions follow the target, over all their columns, and on how many rows."""
+    """The correlation with the target, pooled over all columns, and the number of rows used."""
     rows = some_covered(oof)
     y_pred, truth = oof[rows].astype(float), dataset.truth(rows)
     if y_pred.ndim == 2:
@@ -253,24 +262,33 @@ def find_copy(
     oof: Array, test: Array | None, others: Mapping[str, tuple[Array, Array | None]]
 ) -> str | None:
     """The name of a member with the same predictions, up to rounding."""
-
-    def alike(one: Array | None, other: Array | None, most: int) -> bool:
-        if one is None or other is None:
-            return one is other
-        return np.allclose(subsample(one, most), subsample(other, most), 1e-6, 1e-9, equal_nan=True)
-
-    for name, other in others.items():
-        if all(alike(oof, other[0], most) and alike(test, other[1], most) for most in (200, 2**62)):
+    for name, (other_oof, other_test) in others.items():
+        # A sample of the rows rules out most members cheaply.
+        if all(
+            _are_close(oof, other_oof, max_rows) and _are_close(test, other_test, max_rows)
+            for max_rows in (200, sys.maxsize)
+        ):
             return name
     return None
 
 
-def wider_than_test(oof: Array, test: Array) -> bool:
-    """Whether a member claims to know more about the training rows than about the test rows."""
-    squares = []
-    for half in (oof[some_covered(oof)], subsample(test)):
-        values = half.reshape(len(half), -1).astype(float)
-        squares.append(((values - values.mean(axis=0)) ** 2).sum(axis=1))
-    oof, test = squares
-    noise = np.sqrt(oof.var() / len(oof) + test.var() / len(test))
-    return bool(oof.mean() - test.mean() > max(0.08 * oof.mean(), 3 * noise))
+def _are_close(first: Array | None, second: Array | None, max_rows: int) -> bool:
+    if first is None or second is None:
+        return first is second
+    first, second = subsample(first, max_rows), subsample(second, max_rows)
+    return np.allclose(first, second, rtol=1e-6, atol=1e-9, equal_nan=True)
+
+
+def _has_more_variance(oof: Array, test: Array) -> bool:
+    """Whether ``oof`` varies more than ``test``, by over 8% and three standard errors."""
+    oof_squares = _squared_deviations(oof[some_covered(oof)])
+    test_squares = _squared_deviations(subsample(test))
+    error = np.sqrt(oof_squares.var() / len(oof_squares) + test_squares.var() / len(test_squares))
+    excess = oof_squares.mean() - test_squares.mean()
+    return bool(excess > max(0.08 * oof_squares.mean(), 3 * error))
+
+
+def _squared_deviations(values: Array) -> Array:
+    """Each row's squared distance from the mean prediction."""
+    values = values.reshape(len(values), -1).astype(float)
+    return np.asarray(((values - values.mean(axis=0)) ** 2).sum(axis=1))

@@ -1,16 +1,17 @@
 """Decisions: how predictions become labels.
 
 A decision is a threshold for two classes, a multiplier for each of several classes, or cut points
-between ordered labels. Each is fitted by moving one boundary at a time to its best place.
+between ordered labels. Each is fitted by coordinate search: one boundary moves at a time.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from kstack._typing import Array, Kind
+from kstack.data.tables import subsample
 from kstack.data.target import Target
 from kstack.exceptions import KstackError
 from kstack.scoring.formulas import Confusion
@@ -18,36 +19,36 @@ from kstack.scoring.metrics import Scoring
 
 Decision: TypeAlias = float | Array
 
-_SWEEPS = 3
-#: How many places are tried for a lone threshold, for one boundary of several, and for a metric
-#: that must be called once for each.
-_PLACES, _PLACES_EACH, _PLACES_SLOW = 4096, 256, 48
+_MAX_SWEEPS = 3
+#: How many candidates are tried for a binary threshold, for one boundary of several, and under a
+#: metric with no `Scoring.of_table`, which must be called once for each.
+_CANDIDATES_BINARY, _CANDIDATES_PER_BOUNDARY, _CANDIDATES_SLOW = 4096, 256, 48
 #: The most classes whose boundaries are moved one at a time: for a built-in metric, and for one
-#: that must be called for each place. Beyond that, the search is slow and mostly fits noise.
-_MOST_CLASSES, _MOST_CLASSES_SLOW = 32, 10
+#: that must be called for each candidate. Beyond that, the search is slow and mostly fits noise.
+_MAX_CLASSES, _MAX_CLASSES_SLOW = 32, 10
 
 
 def default_decision(target: Target, threshold: float) -> Decision:
-    """The threshold of the kind, equal multipliers, or cut points halfway between the labels."""
+    """The unfitted decision: ``threshold``, equal multipliers, or cuts halfway between labels."""
     if target.task == "regression":
         return np.asarray((target.values[:-1] + target.values[1:]) / 2)
     return threshold if target.task == "binary" else np.ones(len(target.labels))
 
 
-def check_decision(given: Any, target: Target) -> Decision:
-    """A decision that the user gave."""
-    if (
-        target.task == "multiclass"
-        and hasattr(given, "keys")
-        and set(given.keys()) <= set(target.labels)
-    ):
-        given = [given.get(label, 1.0) for label in target.labels]
+def check_decision(given: object, target: Target) -> Decision:
+    """Check the ``decision=`` that the user gave."""
+    if target.task == "multiclass" and hasattr(given, "items"):  # A dict or a Series.
+        by_label = dict(given.items())
+        if set(by_label) <= set(target.labels):
+            given = [by_label.get(label, 1.0) for label in target.labels]
     expected = np.shape(default_decision(target, 0.5))
     values = np.asarray(given)
-    sound = values.shape == expected and values.dtype.kind in "iuf" and np.isfinite(values).all()
-    if sound and target.task == "binary":
+    is_valid = values.shape == expected and values.dtype.kind in "iuf" and np.isfinite(values).all()
+    if is_valid and target.task == "binary":
         return float(values)
-    if sound and ((np.diff(values) >= 0) if target.task == "regression" else values > 0).all():
+    if is_valid and target.task == "multiclass" and (values > 0).all():
+        return values.astype(float)
+    if is_valid and target.task == "regression" and (np.diff(values) >= 0).all():
         return values.astype(float)
     form = {
         "binary": "one threshold",
@@ -59,18 +60,18 @@ def check_decision(given: Any, target: Target) -> Decision:
     )
 
 
-def decide(predicted: Array, decision: Decision, target: Target, kind: Kind) -> Array:
-    """Class codes."""
+def decide(y_pred: Array, decision: Decision, target: Target, kind: Kind) -> Array:
+    """Apply a decision to one target's predictions, and return class codes."""
     if target.task == "regression":
-        return np.searchsorted(np.asarray(decision), predicted)
+        return np.searchsorted(np.asarray(decision), y_pred)
     if target.task == "binary":
-        return (predicted > np.float64(decision)).astype(np.intp)
-    moved = predicted + np.log(decision) if kind == "margin" else predicted * decision
-    return np.asarray(moved.argmax(axis=1))
+        return (y_pred > np.float64(decision)).astype(np.intp)
+    adjusted = y_pred + np.log(decision) if kind == "margin" else y_pred * decision
+    return np.asarray(adjusted.argmax(axis=1))
 
 
 def is_fitted_for(metric: Scoring, kind: Kind) -> bool:
-    """Whether there is anything to fit.
+    """Whether a decision is fitted for this metric and kind, or the default is used.
 
     For accuracy the likeliest class is already best, but a rank or a value does not say which.
     """
@@ -79,20 +80,20 @@ def is_fitted_for(metric: Scoring, kind: Kind) -> bool:
 
 def has_many_classes(target: Target, metric: Scoring) -> bool:
     """Whether the decision follows from the classes' frequencies, with no search for each class."""
-    return len(target.labels) > (_MOST_CLASSES if metric.of_table else _MOST_CLASSES_SLOW)
+    return len(target.labels) > (_MAX_CLASSES if metric.of_table else _MAX_CLASSES_SLOW)
 
 
 def seconds_to_fit(target: Target, metric: Scoring, n_rows: int) -> float:
     """A rough guess at the time that one decision takes under a built-in metric."""
     if not metric.decides or target.task == "binary":
         return 0.0
-    size = len(target.labels)
-    moves = 0 if has_many_classes(target, metric) else _SWEEPS * size
-    return moves * (2e-4 + 2e-7 * n_rows) + 3e-8 * n_rows * size
+    n_classes = len(target.labels)
+    moves = 0 if has_many_classes(target, metric) else _MAX_SWEEPS * n_classes
+    return moves * (2e-4 + 2e-7 * n_rows) + 3e-8 * n_rows * n_classes
 
 
 def fit_decision(
-    predicted: Array,
+    y_pred: Array,
     y: Array,
     weights: Array | None,
     target: Target,
@@ -104,17 +105,19 @@ def fit_decision(
     start = default_decision(target, threshold)
     if not is_fitted_for(metric, kind) or np.ptp(y) == 0:
         return start
-    search = _Search(target.codes(y), weights, target, metric)
-    predicted = predicted.astype(np.float64)
+    search = _BoundarySearch(target.codes(y), weights, target, metric)
+    y_pred = y_pred.astype(np.float64)
     if target.task == "binary":
-        return search.best_place(predicted, 0, 1, float(start), _PLACES)
+        return search.best_boundary(y_pred, 0, 1, float(start), _CANDIDATES_BINARY)
     if target.task == "regression":
-        return _cut_points(search, predicted, np.array(start))
-    return _multipliers(search, predicted if kind == "margin" else np.log(predicted + 1e-12))
+        return _cut_points(search, y_pred, np.array(start))
+    return _multipliers(search, y_pred if kind == "margin" else np.log(y_pred + 1e-12))
 
 
 @dataclass(frozen=True)
-class _Search:
+class _BoundarySearch:
+    """Scores the candidates for a boundary against the true class ``codes`` of some rows."""
+
     codes: Array
     weights: Array | None
     target: Target
@@ -124,55 +127,69 @@ class _Search:
         y = self.target.values[self.codes] if self.target.task == "regression" else self.codes
         return self.metric.gain(self.target, y, y_pred, self.weights)
 
-    def best_place(
-        self, score: Array, low: Any, high: Any, now: float, most: int, movable: Any = slice(None)
+    def best_boundary(
+        self,
+        score: Array,
+        low: Array | int,
+        high: Array | int,
+        current: float,
+        max_candidates: int,
+        movable: Array | slice = slice(None),
     ) -> float:
         """The best boundary, where a row is given ``high`` above it and ``low`` otherwise.
 
-        It stays at ``now`` unless another place is better.
+        It stays at ``current`` unless another is better. The ``movable`` rows give the candidates.
         """
-        fast = self.metric.of_table
-        places = np.union1d(_places(score[movable], most if fast else _PLACES_SLOW), [now])
-        if fast:
+        of_table = self.metric.of_table
+        if not of_table:
+            max_candidates = _CANDIDATES_SLOW
+        candidates = np.union1d(_candidates(score[movable], max_candidates), [current])
+        if of_table:
             with np.errstate(all="ignore"):
-                gains = np.nan_to_num(fast(self._tables(places, score, low, high)), nan=-np.inf)
+                tables = self._tables(candidates, score, low, high)
+                gains = np.nan_to_num(of_table(tables), nan=-np.inf)
         else:
-            gains = np.array([self.gain(np.where(score > at, high, low)) for at in places])
+            gains = np.array(
+                [self.gain(np.where(score > boundary, high, low)) for boundary in candidates]
+            )
         best = np.flatnonzero(gains >= gains.max() - 1e-12)
-        return now if now in places[best] else float(places[best[len(best) // 2]])
+        return current if current in candidates[best] else float(candidates[best[len(best) // 2]])
 
-    def _tables(self, places: Array, score: Array, low: Any, high: Any) -> Confusion:
-        """The confusion table for each place, from one pass over the rows."""
-        size, codes = len(self.target.labels), self.codes
+    def _tables(
+        self, candidates: Array, score: Array, low: Array | int, high: Array | int
+    ) -> Confusion:
+        """The confusion table for each candidate, from one pass over the rows."""
+        n_classes, codes = len(self.target.labels), self.codes
         weights = np.ones(len(codes)) if self.weights is None else self.weights
-        bins = np.searchsorted(places, score)
+        bins = np.searchsorted(candidates, score)
 
-        def running(columns: Any, amounts: Array, width: int) -> Array:
-            sums = np.bincount(bins * width + columns, amounts, (len(places) + 1) * width)
+        def cumulative(columns: Array | int, amounts: Array, width: int) -> Array:
+            sums = np.bincount(bins * width + columns, amounts, (len(candidates) + 1) * width)
             return sums.reshape(-1, width).cumsum(axis=0)
 
-        def sums_up_to_each_place(label: Any) -> tuple[Array, Array, Array]:
+        def cumulative_sums(label: Array | int) -> tuple[Array, Array, Array]:
             return (
-                running(label, weights, size),
-                running(codes, weights * (codes == label), size),
-                running(0, weights * (codes - label) ** 2, 1)[:, 0],
+                cumulative(label, weights, n_classes),
+                cumulative(codes, weights * (codes == label), n_classes),
+                cumulative(0, weights * (codes - label) ** 2, 1)[:, 0],
             )
 
-        sides = zip(sums_up_to_each_place(low), sums_up_to_each_place(high), strict=True)
+        sides = zip(cumulative_sums(low), cumulative_sums(high), strict=True)
         predicted, correct, error = (
             below[:-1] + (above[-1] - above[:-1]) for below, above in sides
         )
-        return Confusion(np.bincount(codes, weights, size), predicted, correct, error)
+        return Confusion(np.bincount(codes, weights, n_classes), predicted, correct, error)
 
 
-def _places(score: Array, most: int) -> Array:
+def _candidates(score: Array, max_candidates: int) -> Array:
     """Midpoints between neighbouring scores, thinned out evenly if there are too many."""
     distinct = np.unique(score)
-    middles = (distinct[:-1] + distinct[1:]) / 2
-    return np.asarray(middles[:: max(1, -(-len(middles) // most))])
+    midpoints = (distinct[:-1] + distinct[1:]) / 2
+    return subsample(midpoints, max_candidates)
 
 
-def _cut_points(search: _Search, values: Array, cuts: Array) -> Array:
+def _cut_points(search: _BoundarySearch, values: Array, cuts: Array) -> Array:
+    """Fit the cut points between ordered labels."""
     # Predictions are shrunk towards the mean, so cuts that give each label its true share of
     # the rows are usually the better start.
     shares = np.bincount(search.codes, minlength=len(cuts) + 1).cumsum()[:-1] / len(values)
@@ -185,33 +202,34 @@ def _cut_points(search: _Search, values: Array, cuts: Array) -> Array:
     def move(k: int) -> float:
         near = (y_pred == k) | (y_pred == k + 1)
         low, high = np.where(near, k, y_pred), np.where(near, k + 1, y_pred)
-        place = search.best_place(values, low, high, cuts[k], _PLACES_EACH, near)
-        y_pred[:] = np.where(values > place, high, low)
-        return place
+        boundary = search.best_boundary(values, low, high, cuts[k], _CANDIDATES_PER_BOUNDARY, near)
+        y_pred[:] = np.where(values > boundary, high, low)
+        return boundary
 
-    return _sweep(cuts, move)
+    return _coordinate_search(cuts, move)
 
 
-def _multipliers(search: _Search, scores: Array) -> Array:
-    size = scores.shape[1]
-    rarity = -np.log(np.bincount(search.codes, search.weights, size) + 0.5)
+def _multipliers(search: _BoundarySearch, scores: Array) -> Array:
+    """Fit a multiplier for each class, as a shift of its log-probability or margin."""
+    n_classes = scores.shape[1]
+    rarity = -np.log(np.bincount(search.codes, search.weights, n_classes) + 0.5)
     starts = [power * rarity for power in (0.0, 0.25, 0.5, 0.75, 1.0)]
     shifts = max(starts, key=lambda start: search.gain((scores + start).argmax(axis=1)))
 
     def move(k: int) -> float:
-        others = scores + np.where(np.arange(size) == k, -np.inf, shifts)
-        rival = others.argmax(axis=1)
-        lead = scores[:, k] - others[np.arange(len(rival)), rival]
-        return -search.best_place(lead, rival, k, -shifts[k], _PLACES_EACH)
+        others = scores + np.where(np.arange(n_classes) == k, -np.inf, shifts)
+        runner_up = others.argmax(axis=1)
+        lead = scores[:, k] - others[np.arange(len(runner_up)), runner_up]
+        return -search.best_boundary(lead, runner_up, k, -shifts[k], _CANDIDATES_PER_BOUNDARY)
 
     if not has_many_classes(search.target, search.metric):
-        shifts = _sweep(shifts, move)
+        shifts = _coordinate_search(shifts, move)
     return np.asarray(np.exp(shifts - shifts.mean()))
 
 
-def _sweep(values: Array, move: Callable[[int], float]) -> Array:
+def _coordinate_search(values: Array, move: Callable[[int], float]) -> Array:
     """Move each of ``values`` in turn, in place, until none moves."""
-    for _ in range(_SWEEPS):
+    for _ in range(_MAX_SWEEPS):
         before = values.copy()
         for k in range(len(values)):
             values[k] = move(k)

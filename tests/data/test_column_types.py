@@ -144,7 +144,7 @@ def test_short_years_stay_in_order(first, last):
 @pytest.mark.parametrize(
     "texts", [["13/01/2024", "01/13/2024", "14/01/2024"], ["3 März 2024", "5 Dezember 2023"]]
 )
-def test_dates_that_no_one_spelling_reads_are_refused_with_a_cure(texts):
+def test_dates_in_mixed_formats_are_refused_with_advice(texts):
     with pytest.raises(KstackError, match=r"holds dates, but.*keep_raw=\['x'\]"):
         read(texts)
     assert read(texts, keep_raw=["x"]) == texts
@@ -202,7 +202,7 @@ def test_none_in_a_frame_is_missing_if_it_was_so_in_the_training_file(garages):
     assert X_test["garage"].isna().tolist() == X["garage"].isna().tolist()
 
 
-def test_a_members_own_tables_and_extra_rows_get_types_too():
+def test_a_members_data_and_extra_rows_get_types_too():
     rng = np.random.RandomState(0)
     X = pd.DataFrame({"x": rng.randint(1000, 9000, 80)})
     texts, y = X.map("${:,}".format), X["x"].to_numpy() / 7

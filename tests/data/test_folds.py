@@ -7,6 +7,7 @@ from sklearn import model_selection as ms
 from sklearn.linear_model import Ridge
 
 from kstack import KstackError
+from kstack.data.folds import Folds
 from tests.helpers import Constant, numeric, quiet_stack
 
 
@@ -31,7 +32,7 @@ def test_a_count_means_the_usual_shuffled_splitter(task, grouped, splitter):
     assert as_lists(stack.folds) == as_lists(expected)
 
 
-def test_an_unseeded_splitter_is_asked_once():
+def test_an_unseeded_splitter_is_called_once():
     X, y, _ = numeric("regression")
     stack = quiet_stack(X, target=y, cv=ms.KFold(3, shuffle=True))
     before = as_lists(stack.folds)
@@ -68,7 +69,7 @@ def test_every_form_of_cv_gives_the_same_folds():
         ({"cv": ms.KFold(3), "groups": np.arange(120) % 9}, "groups on both sides"),
     ],
 )
-def test_unsound_folds_are_refused(options, message):
+def test_invalid_folds_are_refused(options, message):
     X, y, _ = numeric("regression")
     with pytest.raises(KstackError, match=message):
         quiet_stack(X, target=y, **options)
@@ -100,3 +101,11 @@ def test_under_forward_splits_the_holdout_is_the_tail_and_is_split_forward():
     assert all(
         90 <= train.min() <= train.max() < valid.min() for train, valid in stack["two"].folds
     )
+
+
+def test_packed_folds_unpack_to_the_same_roles():
+    splits = (np.array([2, 0]), np.array([3])), (np.array([1]), np.array([8, 0]))
+    folds = Folds(splits, n_rows=9)
+    expected = [[1, 0, 1, 2, 0, 0, 0, 0, 0], [2, 1, 0, 0, 0, 0, 0, 0, 2]]
+    np.testing.assert_array_equal(folds.roles(), expected)
+    np.testing.assert_array_equal(folds.packed.roles(9), expected)

@@ -132,14 +132,14 @@ def test_time_gives_the_results_of_a_table_in_time_order(cv, mode):
     assert_allclose(found.test, expected.test)
 
 
-def test_time_and_groups_together_keep_both_promises():
+def test_time_and_groups_give_forward_folds_of_whole_groups():
     table = visits().assign(day=np.arange(320) // 8 + np.resize(range(8), 320))
     for train, valid in quiet_stack(table, target="y", time="day", groups="patient").folds:
         assert table["day"][train].max() < table["day"][valid].min()
         assert set(table["patient"][train]).isdisjoint(table["patient"][valid])
 
 
-def test_the_holdout_under_time_and_groups_keeps_both_promises():
+def test_the_holdout_under_time_and_groups_is_later_and_of_whole_groups():
     table = visits().assign(day=np.arange(320) // 8 + np.resize(range(8), 320))
     stack = quiet_stack(table, target="y", time="day", groups="patient").add_level([Ridge()])
     [(train, valid)] = stack.run("blending").final.folds
@@ -153,7 +153,7 @@ def test_time_is_refused_with_groups_that_span_the_period():
         quiet_stack(table, target="y", time="day", groups="patient")
 
 
-def test_a_levels_own_folds_overrule_groups_that_nobody_asked_for():
+def test_a_levels_cv_overrules_inferred_groups():
     table, folds = visits(), KFold(3, shuffle=True, random_state=0)
     stack = quiet_stack(table[:240], table[240:], target="y").add_level([Ridge()], cv=folds)
     assert as_sets(stack.run().final.folds) == as_sets(folds.split(table[:240]))

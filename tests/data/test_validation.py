@@ -1,4 +1,4 @@
-"""Promise 4: rows join by id, columns by name, classes by label. And errors come first."""
+"""Rows join by id, columns by name and classes by label. Bad input fails before any fit."""
 
 import numpy as np
 import pandas as pd
@@ -39,7 +39,7 @@ def test_columns_with_a_role_are_never_features():
         assert [list(table) for table in stack.features(1)] == [list("abcd")] * 2
 
 
-def test_a_members_own_table_joins_by_id_and_loses_the_target():
+def test_a_members_data_joins_by_id_and_loses_the_target():
     X, y, X_test = numeric()
     train, test = X.assign(id=range(120), y=y), X_test.assign(id=range(30))
     own = (train.sample(frac=1, random_state=0).astype({"id": str}), test[::-1])

@@ -139,7 +139,7 @@ def test_qwk_orders_numbers_in_text_as_numbers():
     assert list(member.classes) == ["2", "9", "10"]
 
 
-def test_other_peoples_predictions_of_ordered_labels():
+def test_third_party_predictions_of_ordered_labels():
     X, y, _, _ = ordered()
     model = LogisticRegression().fit(X, y.astype(str))
     high, low, medium = (probabilities := model.predict_proba(X)).T

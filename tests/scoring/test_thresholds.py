@@ -149,7 +149,7 @@ def many_classes(n_classes, n=2000):
 
 @pytest.mark.parametrize("n_classes", [32, 100])
 @pytest.mark.parametrize("metric", ["macro_f1", "balanced_accuracy", "mcc", "qwk"])
-def test_a_decision_needs_no_table_of_places_by_classes_by_classes(metric, n_classes):
+def test_a_decision_needs_no_full_confusion_table_for_each_candidate(metric, n_classes):
     p, y = many_classes(n_classes)
     member = stack_of(p @ np.arange(n_classes) if metric == "qwk" else p, y, metric, cv=2)["m"]
     tracemalloc.start()
