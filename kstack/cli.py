@@ -119,7 +119,7 @@ def run(
     """Fit the default recipe on a competition FOLDER and write a submission."""
     began = time.monotonic()
     from kstack import Stack
-    from kstack.data.readers import check_writable
+    from kstack.data.writers import check_writable
     from kstack.engine.backends import connected_to_dask
     from kstack.presets import unattended
 
@@ -178,7 +178,7 @@ def blend(
 ) -> None:
     """Blend prediction FILES, or folders of them, into a submission."""
     from kstack import Stack
-    from kstack.data.readers import check_writable
+    from kstack.data.writers import check_writable
     from kstack.io.competition import read_labels
     from kstack.presets import unattended
 

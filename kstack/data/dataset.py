@@ -266,7 +266,7 @@ class Dataset:
         self._report_unusable(features)
         return replace(self, X_test=features, test_ids=ids, test_keys=keys)
 
-    def own_tables(self, train: object, test: object) -> tuple[Table, Table | None]:
+    def member_tables(self, train: object, test: object) -> tuple[Table, Table | None]:
         """Check the tables of ``Model(data=...)``, and align their rows with the stack's."""
         types, where = replace(self.types, columns={}), "Its test table"
         X = self._member_table(train, None, self.ids, self.n_rows, "Its training table")

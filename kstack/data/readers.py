@@ -5,7 +5,6 @@ other separators, stray spaces and quotes, empty rows, and titles above the head
 """
 
 import csv
-import os
 import re
 import warnings
 import zlib
@@ -44,8 +43,6 @@ _THOUSANDS = r"-?(?:[1-9]\d{0,2}\.\d{3}|\d{1,3})"
 _CHANGED_BY_PARSING = r"(?:0\d+|true|false|TRUE|FALSE)\s*"
 #: The suffixes of Parquet files.
 PARQUET = (".parquet", ".pq")
-#: The prefix of the temporary folder that holds a file while it is being written.
-DRAFTS = ".writing-"
 #: What damaged or locked files raise, plain or compressed.
 UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, BadZipFile, LZMAError, zlib.error)
 
@@ -170,22 +167,6 @@ def match_columns(names: Iterable[Hashable], among: Iterable[Hashable]) -> dict[
     unclaimed = among.difference(names)
     found = {name: name if name in among else find_column(unclaimed, name) for name in names}
     return {name: column for name, column in found.items() if column is not None}
-
-
-@contextmanager
-def written_atomically(path: FilePath) -> Iterator[Path]:
-    """Yield a path to write to, which replaces ``path`` only once it is whole."""
-    with _draft_of(path) as draft:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(Path(path).expanduser())
-
-
-def check_writable(path: FilePath) -> None:
-    """Fail now if a file could not be written at ``path`` later."""
-    with _draft_of(path) as draft:
-        draft.touch()
 
 
 @contextmanager
@@ -427,16 +408,3 @@ def _refuse_extra_headers(frame: pd.DataFrame, file: Path) -> None:
             f"of values ({some(frame.iloc[row].dropna().tolist())}). Keep one line of column "
             "names, and remove the other."
         )
-
-
-@contextmanager
-def _draft_of(path: FilePath) -> Iterator[Path]:
-    final = Path(path).expanduser()
-    try:
-        final.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=final.parent, prefix=DRAFTS) as folder:
-            yield Path(folder, final.name)
-    except OSError as error:
-        raise KstackError(
-            f"Cannot write {path}: {error.strerror or error}. Free the space or pick another path."
-        ) from error

@@ -16,7 +16,8 @@ from kstack._typing import Array, Kind, Rows, TaskType
 from kstack.data.dataset import Dataset
 from kstack.data.folds import TRAINING, VALIDATION, Folds, PackedFolds, make_folds, names_a_file
 from kstack.data.ids import text_of
-from kstack.data.readers import PARQUET, written_atomically
+from kstack.data.readers import PARQUET
+from kstack.data.writers import written_atomically
 from kstack.engine.cache import load_json
 from kstack.exceptions import KstackError
 from kstack.io.alignment import Joins, same_order

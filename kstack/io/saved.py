@@ -20,8 +20,8 @@ import cloudpickle
 from kstack._tags import BY_LOCATION, TAGS
 from kstack._typing import FilePath
 from kstack.data.dataset import Dataset
-from kstack.data.readers import written_atomically
 from kstack.data.tables import example_rows
+from kstack.data.writers import written_atomically
 from kstack.engine.backends import UNPICKLABLE, pickling_by_value
 from kstack.engine.fingerprint import UnreadableError, fingerprint
 from kstack.engine.levels import Definition, Level, Levels

@@ -15,7 +15,8 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from kstack.data.folds import VALIDATION, PackedFolds
-from kstack.data.readers import DRAFTS, PARQUET
+from kstack.data.readers import PARQUET
+from kstack.data.writers import DRAFTS
 from kstack.exceptions import KstackError
 from kstack.io.alignment import as_lines
 from kstack.io.prediction_file import FileRows, read_file, read_metadata, read_rows

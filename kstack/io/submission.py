@@ -21,10 +21,10 @@ from kstack.data.readers import (
     match_columns,
     read_header,
     read_table,
-    written_atomically,
 )
 from kstack.data.tables import align, without
 from kstack.data.target import label_named
+from kstack.data.writers import written_atomically
 from kstack.exceptions import KstackError
 from kstack.messages import count, notice, some
 from kstack.scoring.kinds import GET_PROBABILITIES

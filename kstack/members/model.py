@@ -138,7 +138,7 @@ class Model(Member):
         spec = EstimatorSpec(clone(self.estimator), dict(self.fit_params or {}), patience_of(self))
         _check_task(spec.estimator, dataset)
         _check_fit_params(self, dataset)
-        own, own_test = (None, None) if self.data is None else dataset.own_tables(*self.data)
+        own, own_test = (None, None) if self.data is None else dataset.member_tables(*self.data)
         log = _learns_log(self, dataset)
         refit = folds.forward if self.refit is None else self.refit
 

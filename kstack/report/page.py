@@ -12,7 +12,7 @@ from matplotlib import style
 from matplotlib.figure import Figure
 
 from kstack._typing import FilePath
-from kstack.data.readers import written_atomically
+from kstack.data.writers import written_atomically
 from kstack.engine.results import Results
 from kstack.exceptions import KstackError
 from kstack.messages import count

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from kstack import KstackError
-from kstack.data.readers import Parsing, read_header, read_table, written_atomically
+from kstack.data.readers import Parsing, read_header, read_table
+from kstack.data.writers import written_atomically
 from tests.helpers import quiet_stack
 
 CLEAN = "id,n,city,y\n007,1,Oslo,None\nNA,2,,Mild\n7,3,Lima,None\n"
