@@ -1,1 +1,1 @@
-"""Results as people read them."""
+"""Results as people read them: the leaderboard, tables, plots and the HTML report."""

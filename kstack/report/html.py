@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from html import escape
-from typing import Any
 
 import pandas as pd
 
@@ -27,22 +26,23 @@ def in_notebook(results: Results) -> str:
     """The levels, and the leaderboard of the members that are up to date."""
     # The classes keep Jupyter from reading what is between two dollar signs as a formula.
     options = 'class="tex2jax_ignore mathjax_ignore" style="max-height:40em;overflow:auto"'
-    scores = board(results) if results.predictions else ""
+    scores = leaderboard_table(results) if results.predictions else ""
     return f"<div {options}>{overview(results)}{scores}</div>"
 
 
 def overview(results: Results) -> str:
-    """The problem and the levels, with what has yet to be run."""
+    """The dataset and the levels, with what has yet to be run."""
     definition, levels = results.definition, results.levels
-    holdout = (
-        f" on a holdout of {definition.holdout * 100:g}%" if definition.mode == "blending" else ""
-    )
+    holdout = ""
+    if definition.mode == "blending":
+        holdout = f" on a holdout of {definition.holdout * 100:g}%"
     parts = [
         f"<p><b>Stack</b>: {escape(str(definition.dataset))}; {definition.mode}{holdout}</p><ul>"
     ]
     for number, level in levels:
         sees = [some(level.inputs, 10) if level.inputs else f"level {number - 1}"]
-        sees += ["the features"] * level.passthrough
+        if level.passthrough:
+            sees.append("the features")
         source = f", on {' and '.join(sees)}" if number > 1 else ""
         members = some(level.members, 10) or "no members"
         parts.append(f"<li><b>Level {number}</b>{escape(source)}: {escape(members)}</li>")
@@ -59,7 +59,7 @@ def overview(results: Results) -> str:
     return "".join(parts)
 
 
-def board(results: Results) -> str:
+def leaderboard_table(results: Results) -> str:
     """The leaderboard, from the top level down so that a long one starts with the ensembles."""
     frame = leaderboard(results.predictions, results.levels.numbers)
     frame = frame.sort_values("level", ascending=False, kind="stable")
@@ -72,6 +72,6 @@ def board(results: Results) -> str:
     )
 
 
-def table(frame: pd.DataFrame, **formats: Callable[[Any], str]) -> str:
-    """A frame with its text escaped, its numbers in ``formats``, and blanks for gaps."""
+def table(frame: pd.DataFrame, **formats: Callable[..., str]) -> str:
+    """A frame with its text escaped, its numbers in ``formats``, and blanks for missing values."""
     return frame.rename_axis(index=None).to_html(formatters={**formats}, na_rep="", border=0)

@@ -1,4 +1,4 @@
-"""The leaderboard."""
+"""The leaderboard, and the notes that it gives each member."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,14 +9,19 @@ from kstack.data.tables import subsample
 from kstack.scoring.kinds import TAKES
 from kstack.scoring.predictions import Predictions, common_rows
 
+#: Predictions that correlate above this add nothing to each other.
+_NEAR_COPY = 0.9995
+#: A member is far weaker than the rest when its loss is this many times their median.
+_FAR_WEAKER = 1.3
+
 
 def leaderboard(results: Mapping[str, Predictions], levels: Mapping[str, int]) -> pd.DataFrame:
     """One row for each member, level by level and the best first."""
     members = list(results.values())
     notes: dict[str, str] = {}
     for number in set(levels.values()):
-        own = [member for member in members if levels[member.name] == number]
-        notes |= level_notes(own, [member for member in members if levels[member.name] < number])
+        level = [member for member in members if levels[member.name] == number]
+        notes |= _level_notes(level, [member for member in members if levels[member.name] < number])
     board = pd.DataFrame(
         {
             "level": [levels[member.name] for member in members],
@@ -33,31 +38,25 @@ def leaderboard(results: Mapping[str, Predictions], levels: Mapping[str, int]) -
     return board.sort_values(["level", "score"], ascending=[True, lowest_first])
 
 
-#: Predictions that correlate above this add nothing to each other.
-_NEAR_COPY = 0.9995
-#: A member is far weaker than the rest when its loss is this many times their median.
-_FAR_WEAKER = 1.3
-
-
-def level_notes(level: Sequence[Predictions], lower: Sequence[Predictions]) -> dict[str, str]:
+def _level_notes(level: Sequence[Predictions], lower: Sequence[Predictions]) -> dict[str, str]:
     """The note for each member of a level, given all the members of the levels below."""
     copies = _near_copies([member for member in level if member.weights is None])
-    return {
-        member.name: "; ".join(
-            [
-                *member.caveats,
-                *_of_kind(member),
-                *member.notes,
-                *_against_lower(member, lower),
-                *_against_rest(member, level),
-                *([f"nearly a copy of {copies[member.name]}"] if member.name in copies else []),
-            ]
-        )
-        for member in level
-    }
+    by_member = {}
+    for member in level:
+        notes = [
+            *member.caveats,
+            *_kind_notes(member),
+            *member.notes,
+            *_worse_than_lower(member, lower),
+            *_weaker_than_rest(member, level),
+        ]
+        if member.name in copies:
+            notes.append(f"nearly a copy of {copies[member.name]}")
+        by_member[member.name] = "; ".join(notes)
+    return by_member
 
 
-def _of_kind(member: Predictions) -> Iterator[str]:
+def _kind_notes(member: Predictions) -> Iterator[str]:
     metric = member.dataset.metric
     if member.kind not in TAKES[metric.needs]:
         yield f"{member.kind}s have no {metric.name}"
@@ -65,8 +64,8 @@ def _of_kind(member: Predictions) -> Iterator[str]:
         yield f"{member.kind}s"
 
 
-def _against_lower(member: Predictions, lower: Sequence[Predictions]) -> Iterator[str]:
-    sign = 1 if member.dataset.metric.greater_is_better else -1
+def _worse_than_lower(member: Predictions, lower: Sequence[Predictions]) -> Iterator[str]:
+    sign = member.dataset.metric.sign
     rows = np.flatnonzero(member.covered)
     leads = {
         other.name: sign * (other.score_on(rows) - member.score)
@@ -77,7 +76,7 @@ def _against_lower(member: Predictions, lower: Sequence[Predictions]) -> Iterato
         yield f"worse than {max(leads, key=leads.__getitem__)} below"
 
 
-def _against_rest(member: Predictions, level: Sequence[Predictions]) -> Iterator[str]:
+def _weaker_than_rest(member: Predictions, level: Sequence[Predictions]) -> Iterator[str]:
     rest = [other.score for other in level if other is not member and other.scorable]
     if len(rest) < 2 or not member.scorable:
         return
@@ -85,28 +84,30 @@ def _against_rest(member: Predictions, level: Sequence[Predictions]) -> Iterator
     if metric.greater_is_better:
         # Such scores top out at 1, or at 0 for scikit-learn's negated losses.
         best = 0 if metric.name.startswith("neg_") else 1
-        own, typical = best - member.score, best - typical
+        loss, typical = best - member.score, best - typical
     else:
-        own = member.score
+        loss = member.score
     if (
         typical > 0
-        and own > _FAR_WEAKER * typical
-        and own - typical > 2 * np.nan_to_num(member.spread)
+        and loss > _FAR_WEAKER * typical
+        and loss - typical > 2 * np.nan_to_num(member.spread)
     ):
         yield "far weaker than the rest"
 
 
 def _near_copies(members: Sequence[Predictions]) -> dict[str, str]:
     """For each member that is nearly a copy of an earlier one, that one's name."""
-    if len(members) < 2 or len(rows := subsample(np.flatnonzero(common_rows(members)), 5000)) < 3:
+    if len(members) < 2:
         return {}
-    values = np.array(
-        [(own - own.mean(axis=0)).ravel() for own in (m.oof[rows].astype(float) for m in members)]
-    )
+    rows = subsample(np.flatnonzero(common_rows(members)), 5000)
+    if len(rows) < 3:
+        return {}
+    samples = (member.oof[rows].astype(float) for member in members)
+    values = np.array([(sample - sample.mean(axis=0)).ravel() for sample in samples])
     values /= np.linalg.norm(values, axis=1, keepdims=True) + 1e-300
-    alike = np.tril(values @ values.T, -1)
+    correlations = np.tril(values @ values.T, -1)
     return {
-        member.name: members[own.argmax()].name
-        for member, own in zip(members, alike, strict=True)
-        if own.max() > _NEAR_COPY
+        member.name: members[row.argmax()].name
+        for member, row in zip(members, correlations, strict=True)
+        if row.max() > _NEAR_COPY
     }

@@ -21,7 +21,7 @@ from kstack.report.plots import Plots
 from kstack.report.tables import best_first, classification_report
 from kstack.scoring.predictions import Predictions
 
-_MOST_TARGETS = 6
+_MAX_TARGETS = 6
 #: Text stays text, so that it can be set in any script by the browser's own fonts.
 _SVG = {"svg.fonttype": "none", "svg.hashsalt": "kstack"}
 _PAGE = """<!doctype html>
@@ -53,7 +53,7 @@ tbody th, .long tr > :last-child {{ text-align: left }}
 
 
 def check_report_path(path: FilePath) -> None:
-    """Keep a page off a file of any other kind."""
+    """Raise unless the path ends in .html, so that no other kind of file is overwritten."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise KstackError(f"The report is a web page, so {path} must end in .html.")
 
@@ -63,8 +63,9 @@ def write_report(results: Results, path: FilePath) -> Path:
     check_report_path(path)
     members = list(results.select().values())
     final = results.final
-    score = f"{final.dataset.metric.name} {html.score_text(final.score)}"
-    title = f"Final member '{final.name}'{f': {score}' * final.scorable}"
+    title = f"Final member '{final.name}'"
+    if final.scorable:
+        title += f": {final.dataset.metric.name} {html.score_text(final.score)}"
     with written_atomically(path) as draft:
         sections = (
             f"<section><h2>{name}</h2>{content}</section>"
@@ -76,8 +77,9 @@ def write_report(results: Results, path: FilePath) -> Path:
 
 
 def _sections(results: Results, members: list[Predictions]) -> Iterator[tuple[str, str]]:
+    """The heading and the HTML of each section that applies."""
     dataset, plot = results.dataset, Plots(lambda: results)
-    yield "Leaderboard", f'<div class="long">{html.board(results)}</div>'
+    yield "Leaderboard", f'<div class="long">{html.leaderboard_table(results)}</div>'
     yield "Scores", _picture(plot.scores, "Scores by member")
     if any(member.weights is not None for member in members):
         yield "Weights", _picture(plot.weights, "Weights by member")
@@ -86,22 +88,29 @@ def _sections(results: Results, members: list[Predictions]) -> Iterator[tuple[st
     if dataset.task != "regression":
         yield "ROC curves", _picture(plot.roc, "ROC curves")
 
-    def by_target(draw: Callable[..., object], about: str) -> str:
-        shown, rest = dataset.targets[:_MOST_TARGETS], dataset.targets[_MOST_TARGETS:]
-        pictures = "".join(_picture(partial(draw, target=one.name), about) for one in shown)
-        return pictures + (
-            _absent(f"Not drawn: {count(len(rest), 'more target')}.") if rest else ""
+    def by_target(draw: Callable[..., object], description: str) -> str:
+        shown, rest = dataset.targets[:_MAX_TARGETS], dataset.targets[_MAX_TARGETS:]
+        pictures = "".join(
+            _picture(partial(draw, target=target.name), description) for target in shown
         )
+        if rest:
+            pictures += _absent(f"Not drawn: {count(len(rest), 'more target')}.")
+        return pictures
 
     if dataset.task == "regression":
         yield "Residuals", by_target(plot.residuals, "Residuals")
-    deciders = [member for member in (results.final, *best_first(members)) if member.names_classes]
-    if dataset.targets[0].classes is not None and deciders:
-        matrices = by_target(partial(plot.confusion_matrix, deciders[0].name), "Confusion matrix")
-        yield "Classes", matrices + _classes(deciders[0])
+    classifiers = [
+        member for member in (results.final, *best_first(members)) if member.names_classes
+    ]
+    if dataset.targets[0].classes is not None and classifiers:
+        matrices = by_target(
+            partial(plot.confusion_matrix, classifiers[0].name), "Confusion matrix"
+        )
+        yield "Classes", matrices + _classification_table(classifiers[0])
 
 
-def _picture(draw: Callable[..., object], about: str) -> str:
+def _picture(draw: Callable[..., object], description: str) -> str:
+    """A plot as an inline image, or the reason why it cannot be drawn."""
     file = BytesIO()
     with style.context(["default", _SVG]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
@@ -113,10 +122,10 @@ def _picture(draw: Callable[..., object], about: str) -> str:
             return _absent(str(error))
         figure.savefig(file, format="svg", dpi=130, bbox_inches="tight", metadata={"Date": None})
     source = f"data:image/svg+xml;base64,{b64encode(file.getvalue()).decode()}"
-    return f'<img alt="{about}" src="{source}">'
+    return f'<img alt="{description}" src="{source}">'
 
 
-def _classes(member: Predictions) -> str:
+def _classification_table(member: Predictions) -> str:
     try:
         frame = classification_report(member)
     except KstackError as error:

@@ -1,4 +1,4 @@
-"""`stack.plot`: each picture picks its members and hands over to the module that draws it."""
+"""`stack.plot`: each method chooses its members, and `kstack.report.drawing` draws them."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Literal
@@ -11,7 +11,7 @@ from kstack.engine.predict import predict_rows
 from kstack.engine.results import Results
 from kstack.exceptions import KstackError
 from kstack.report.drawing import (
-    Place,
+    Canvas,
     draw_confusion,
     draw_correlations,
     draw_regions,
@@ -23,16 +23,27 @@ from kstack.report.drawing import (
 from kstack.report.tables import best_first, correlations
 from kstack.scoring.predictions import Predictions
 
-#: How many members are drawn unasked: as many as can be told apart.
-_MOST_CURVES, _MOST_PANELS = 8, 6
+#: How many members are drawn by default: as many as can be told apart.
+_MAX_CURVES, _MAX_SUBPLOTS = 8, 6
 
 
 class Plots:
     """Pictures of a stack's out-of-fold rows.
 
-    Each draws on ``ax``, or on a new pyplot figure, and returns the matplotlib axes. Save one
-    with ``.figure.savefig(path)``. ``model`` is a member's name, by default that of
-    ``stack.final``, and ``target`` the name of one of several targets.
+    Each method returns matplotlib axes. Save a picture with ``.figure.savefig(path)``.
+
+    Notes
+    -----
+    The methods share these parameters.
+
+    model : str, optional
+        A member's name. By default, that of ``stack.final``.
+    models : list of str, optional
+        The names of several members.
+    target : str, optional
+        The name of one of several targets.
+    ax : matplotlib Axes, optional
+        Where to draw. By default, on a new pyplot figure.
     """
 
     def __init__(self, get_results: Callable[[], Results]) -> None:
@@ -43,22 +54,23 @@ class Plots:
         """The stack's results as they are now, since the user may keep this object."""
         return self._get_results()
 
-    def scores(self, models: Collection[str] | None = None, *, ax: Place = None) -> Axes:
+    def scores(self, models: Collection[str] | None = None, *, ax: Canvas = None) -> Axes:
         """The score of each of ``models``, by default all, with its spread over the folds."""
         return draw_scores(self._members(models), self._results.levels.numbers, ax)
 
-    def correlations(self, level: int | None = None, *, ax: Place = None) -> Axes:
+    def correlations(self, level: int | None = None, *, ax: Canvas = None) -> Axes:
         """How alike the errors of each pair of members are, on one level or on all."""
         return draw_correlations(correlations(self._results, level), ax)
 
-    def weights(self, model: str | None = None, *, ax: Place = None) -> Axes:
-        """A combiner's weights. By default the best one's, and a plain mean's only if alone."""
+    def weights(self, model: str | None = None, *, ax: Canvas = None) -> Axes:
+        """A combiner's weights. By default, those of the best combiner whose weights differ."""
         if model is not None:
             return draw_weights(self._results.member(model), ax)
-        weighted = [(m, m.weights) for m in best_first(self._members()) if m.weights is not None]
-        if not weighted:
+        combiners = [member for member in best_first(self._members()) if member.weights is not None]
+        if not combiners:
             raise KstackError("No member has weights. Add a level with BestWeights() or Linear().")
-        return draw_weights(min(weighted, key=lambda pair: np.ptp(pair[1].to_numpy()) == 0)[0], ax)
+        unequal = (member for member in combiners if np.ptp(np.asarray(member.weights)) != 0)
+        return draw_weights(next(unequal, combiners[0]), ax)
 
     def roc(
         self,
@@ -66,7 +78,7 @@ class Plots:
         *,
         target: Hashable | None = None,
         label: Hashable | None = None,
-        ax: Place = None,
+        ax: Canvas = None,
     ) -> Axes:
         """ROC curves on the rows that all of ``models`` cover.
 
@@ -79,7 +91,7 @@ class Plots:
             # The members asked for may be up to date while the top level is not.
             ready = all(name in self._results.predictions for name in self._results)
             return draw_roc(members, self._results.final if ready else None, target, label, ax)
-        members = self._leading(self._members(), _MOST_CURVES)
+        members = self._best(self._members(), _MAX_CURVES)
         return draw_roc(members, self._results.final, target, label, ax)
 
     def confusion_matrix(
@@ -88,13 +100,13 @@ class Plots:
         *,
         target: Hashable | None = None,
         normalize: Literal["true", "pred", "all"] | None = None,
-        ax: Place = None,
+        ax: Canvas = None,
     ) -> Axes:
         """True against predicted classes. ``normalize`` is as in scikit-learn."""
         return draw_confusion(self._results.member(model), target, normalize, ax)
 
     def residuals(
-        self, model: str | None = None, *, target: Hashable | None = None, ax: Place = None
+        self, model: str | None = None, *, target: Hashable | None = None, ax: Canvas = None
     ) -> Axes:
         """A regression's errors against its predictions; under ``rmsle``, on the log1p scale."""
         return draw_residuals(self._results.member(model), target, ax)
@@ -115,9 +127,13 @@ class Plots:
         self._results.dataset.require_features()
         members = self._members(models)
         if models is None:
-            able = [m for m in members if m.name in self._results.models and m.names_classes]
-            members = self._leading(able or members, _MOST_PANELS)
-        names, results = [m.name for m in members], self._results
+            drawable = [
+                member
+                for member in members
+                if member.name in self._results.models and member.names_classes
+            ]
+            members = self._best(drawable or members, _MAX_SUBPLOTS)
+        names, results = [member.name for member in members], self._results
         return draw_regions(members, features, target, lambda X: predict_rows(results, names, X))
 
     def _members(self, names: Collection[str] | None = None) -> list[Predictions]:
@@ -125,11 +141,11 @@ class Plots:
             names = self._results.levels.numbers
         elif not len(names):
             raise KstackError("models= names no member. Leave it out, or name at least one.")
-        return list(
-            self._results.select([names] if isinstance(names, str) else list(names)).values()
-        )
+        elif isinstance(names, str):
+            names = [names]
+        return list(self._results.select(list(names)).values())
 
-    def _leading(self, members: Sequence[Predictions], most: int) -> list[Predictions]:
+    def _best(self, members: Sequence[Predictions], most: int) -> list[Predictions]:
         """The best members from level 1 up, and last the final one."""
         levels, final = self._results.levels.numbers, self._results.final
         last = [final] if final in members else []

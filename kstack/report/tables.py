@@ -18,6 +18,78 @@ from kstack.messages import count, some, suggest
 from kstack.scoring.kinds import to_log
 from kstack.scoring.predictions import Predictions, common_rows
 
+#: Enough rows to pin a correlation to three decimals, and few enough to hold for every member.
+_MAX_RESIDUALS = 200_000
+
+
+def classification_report(member: Predictions) -> pd.DataFrame:
+    """Precision, recall, F1 and support for each class or binary target, and their averages."""
+    from sklearn.metrics import precision_recall_fscore_support
+
+    dataset = member.dataset
+    require_classes(dataset, "A classification report")
+    if len(dataset.targets) > 1 and dataset.task == "regression":
+        raise KstackError(
+            "A classification report takes one target, or several binary ones. Use "
+            "plot.confusion_matrix(target=...)."
+        )
+    true, y_pred, weights = true_and_predicted(member)
+    # A class that is neither there nor predicted would count as zero in the macro average.
+    names = (
+        dataset.columns if true.ndim == 2 else dataset.targets[0].labels[np.union1d(true, y_pred)]
+    )
+    by_class, *averages = (
+        precision_recall_fscore_support(
+            true, y_pred, average=average, sample_weight=weights, zero_division=0
+        )
+        for average in (None, "micro", "macro", "weighted")
+    )
+    return pd.DataFrame(
+        [*zip(*by_class, strict=True), *((*scores[:3], by_class[3].sum()) for scores in averages)],
+        index=pd.Index([*pd.Index(names), "micro avg", "macro avg", "weighted avg"], dtype=object),
+        columns=["precision", "recall", "f1", "support"],
+    )
+
+
+def correlations(results: Results, level: int | None) -> pd.DataFrame:
+    """The weighted correlation of each pair's residuals, on the rows that all of them cover."""
+    members = list(
+        results.select(None if level is None else results.levels[level].members).values()
+    )
+    rows = subsample(shared_rows(members), _MAX_RESIDUALS // members[0].oof[0].size)
+    weights = members[0].dataset.weights
+    weights = None if weights is None else weights[rows]
+    residuals = MemberArrays([_residuals(member, rows, weights) for member in members])
+    products = covariance(residuals.blocks(), weights)[1]
+    spread, names = np.sqrt(products.diagonal()), [member.name for member in members]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return pd.DataFrame((products / np.outer(spread, spread)).clip(-1, 1), names, names)
+
+
+def usage(entries: Sequence[Entry]) -> pd.DataFrame:
+    """The cache's size for each member, the largest first."""
+    by_member: dict[str, list[Entry]] = {}
+    for entry in entries:
+        # A renamed member's fits count under the name that uses them.
+        owners = sorted(entry.users) or [entry.member or "(damaged)"]
+        by_member.setdefault(", ".join(owners), []).append(entry)
+    largest_first = sorted(by_member.items(), key=lambda item: -sum(fit.size for fit in item[1]))
+    return pd.DataFrame(
+        {
+            "member": member,
+            "fits": len(fits),
+            "size": _size(fits),
+            "outdated": _size([entry for entry in fits if not entry.users]),
+            "seconds to fit": round(sum(entry.seconds for entry in fits), 1),
+        }
+        for member, fits in largest_first
+    )
+
+
+def describe(entries: Sequence[Entry]) -> str:
+    """The number and size of some cache entries."""
+    return f"{count(len(entries), 'fit')}, {_size(entries)}"
+
 
 def shared_rows(members: Sequence[Predictions]) -> Rows:
     """The rows that count: those with a value from every member, and a weight above zero."""
@@ -32,14 +104,14 @@ def shared_rows(members: Sequence[Predictions]) -> Rows:
 
 
 def best_first(members: Sequence[Predictions]) -> list[Predictions]:
-    """Members by their own scores, and last those that have none."""
-    sign = -1 if members[0].dataset.metric.greater_is_better else 1
-    return sorted(members, key=lambda member: np.nan_to_num(sign * member.score, nan=np.inf))
+    """Members from the best score to the worst, and then those that have none."""
+    sign = members[0].dataset.metric.sign
+    return sorted(members, key=lambda member: np.nan_to_num(-sign * member.score, nan=np.inf))
 
 
 def target_number(dataset: Dataset, target: Hashable | None) -> int:
     """The position of the target of that name, or of the only one."""
-    names = [own.name for own in dataset.targets]
+    names = [candidate.name for candidate in dataset.targets]
     if target is None and len(names) > 1:
         raise KstackError(f"The stack has several targets. Pass target= one of: {some(names, 20)}.")
     if target is not None and str(target) not in names:
@@ -55,7 +127,7 @@ def require_classes(dataset: Dataset, what: str) -> None:
         )
 
 
-def judged(member: Predictions) -> tuple[Array, Array, Array | None]:
+def true_and_predicted(member: Predictions) -> tuple[Array, Array, Array | None]:
     """The true class codes, the member's, and the weights of its out-of-fold rows.
 
     Under a metric that takes labels, they are the very labels that the member is scored on.
@@ -66,91 +138,17 @@ def judged(member: Predictions) -> tuple[Array, Array, Array | None]:
     return true, y_pred, None if dataset.weights is None else dataset.weights[rows]
 
 
-def classification_report(member: Predictions) -> pd.DataFrame:
-    """Precision, recall, F1 and support for each class or binary target, and their averages."""
-    from sklearn.metrics import precision_recall_fscore_support
-
-    dataset = member.dataset
-    require_classes(dataset, "A classification report")
-    if len(dataset.targets) > 1 and dataset.task == "regression":
-        raise KstackError(
-            "A classification report takes one target, or several binary ones. Use "
-            "plot.confusion_matrix(target=...)."
-        )
-    true, y_pred, weights = judged(member)
-    # A class that is neither there nor predicted would count as zero in the macro average.
-    names = (
-        dataset.columns if true.ndim == 2 else dataset.targets[0].labels[np.union1d(true, y_pred)]
-    )
-    each, *averages = (
-        precision_recall_fscore_support(
-            true, y_pred, average=average, sample_weight=weights, zero_division=0
-        )
-        for average in (None, "micro", "macro", "weighted")
-    )
-    return pd.DataFrame(
-        [*zip(*each, strict=True), *((*scores[:3], each[3].sum()) for scores in averages)],
-        index=pd.Index([*pd.Index(names), "micro avg", "macro avg", "weighted avg"], dtype=object),
-        columns=["precision", "recall", "f1", "support"],
-    )
-
-
-#: Enough rows to pin a correlation to three decimals, and few enough to hold for every member.
-_MOST_NUMBERS = 200_000
-
-
-def correlations(results: Results, level: int | None) -> pd.DataFrame:
-    """The weighted correlation of each pair's residuals, on the rows that all of them cover."""
-    members = list(
-        results.select(None if level is None else results.levels[level].members).values()
-    )
-    rows = subsample(shared_rows(members), _MOST_NUMBERS // members[0].oof[0].size)
-    weights = members[0].dataset.weights
-    weights = None if weights is None else weights[rows]
-    residuals = MemberArrays([_residuals(member, rows, weights) for member in members])
-    products = covariance(residuals.blocks(), weights)[1]
-    spread, names = np.sqrt(products.diagonal()), [member.name for member in members]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return pd.DataFrame((products / np.outer(spread, spread)).clip(-1, 1), names, names)
-
-
 def _residuals(member: Predictions, rows: Rows, weights: Array | None) -> Array:
     dataset, y_pred, truth = member.dataset, member.oof[rows], member.dataset.truth(rows)
     if member.kind in ("margin", "rank"):
         # Only as probabilities are they on the scale of the truth.
         parts = []
-        for target, own in zip(dataset.targets, dataset.by_target(y_pred), strict=True):
-            panel, setting = (
-                MemberArrays([own]),
-                CombinerContext(target, [member.kind], [member.threshold]),
-            )
-            parts.append(calibration(panel, 0, target.y[rows], weights, setting).combine(panel))
+        for target, values in zip(dataset.targets, dataset.by_target(y_pred), strict=True):
+            arrays = MemberArrays([values])
+            context = CombinerContext(target, [member.kind], [member.threshold])
+            parts.append(calibration(arrays, 0, target.y[rows], weights, context).combine(arrays))
         y_pred = join_targets(parts)
     return np.asarray(to_log(y_pred) - np.log1p(truth) if dataset.metric.log else y_pred - truth)
-
-
-def usage(entries: Sequence[Entry]) -> pd.DataFrame:
-    """One row for each member, the largest first."""
-    by_member: dict[str, list[Entry]] = {}
-    for entry in entries:
-        # A renamed member's fits count under the name that uses them.
-        owners = sorted(entry.users) or [entry.member or "(damaged)"]
-        by_member.setdefault(", ".join(owners), []).append(entry)
-    return pd.DataFrame(
-        {
-            "member": member,
-            "fits": len(own),
-            "size": _size(own),
-            "outdated": _size([entry for entry in own if not entry.users]),
-            "seconds to fit": round(sum(entry.seconds for entry in own), 1),
-        }
-        for member, own in sorted(by_member.items(), key=lambda item: -sum(e.size for e in item[1]))
-    )
-
-
-def describe(entries: Sequence[Entry]) -> str:
-    """The number and size of some entries."""
-    return f"{count(len(entries), 'fit')}, {_size(entries)}"
 
 
 def _size(entries: Sequence[Entry]) -> str:

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import LinearSVC
 
 from kstack import Average, BestWeights, KstackError
-from kstack.report.drawing import plain
+from kstack.report.drawing import label_text
 from tests.helpers import numeric, quiet_stack, run_script
 from tests.report.stacks import AWKWARD, WEIGHTS, N, awkward, rows_of, texts, two_levels
 
@@ -191,7 +191,7 @@ def test_names_are_drawn_as_they_are_written():
 
 @given(st.text("$\\_^{}a<&", min_size=1, max_size=8))
 def test_any_name_is_rendered_letter_for_letter(name):
-    label = pyplot.figure().text(0, 0, plain(name))
+    label = pyplot.figure().text(0, 0, label_text(name))
     assert texts(label) == [name]
     pyplot.close()
 
