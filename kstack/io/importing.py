@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from itertools import count as numbers
 from typing import Any, get_args
 
@@ -10,11 +9,11 @@ from kstack.data.folds import PackedFolds
 from kstack.engine.levels import Definition
 from kstack.engine.results import Results
 from kstack.exceptions import KstackError
-from kstack.io.alignment import Joins
-from kstack.io.audit import audit
-from kstack.io.prediction_file import folds_from, read_native
-from kstack.io.sources import Found, Source, absolute_paths, find_sources, is_path, model_name
-from kstack.io.third_party import read_foreign, read_sheets
+from kstack.io.alignment import StackRows
+from kstack.io.audit import Auditor
+from kstack.io.prediction_file import folds_from, read_member
+from kstack.io.sources import FoundFiles, Source, absolute_paths, find_sources, is_path, model_name
+from kstack.io.third_party import read_frames, to_members
 from kstack.io.versions import with_stable_names
 from kstack.members.imported import Imported, Missing
 from kstack.messages import count, notice, some, suggest
@@ -48,10 +47,10 @@ def import_members(source: Any, request: Request, results: Results) -> dict[str,
         )
     if is_path(source):
         source = find_sources(source)
-    files = isinstance(source, Found)
+    files = isinstance(source, FoundFiles)
     if not files and not request.name:
         raise KstackError("Predictions in an array or a frame need a name: pass name=.")
-    found = source if files else Found()
+    found = source if files else FoundFiles()
     if len(found.sources) > 1 and (request.name or request.test is not None):
         raise KstackError(
             f"name= and test= are for one file, and {found.given} has {len(found.sources)}."
@@ -87,7 +86,12 @@ def import_members(source: Any, request: Request, results: Results) -> dict[str,
 
 class _Reader:
     def __init__(self, request: Request, definition: Definition) -> None:
-        self.request, self.definition, self.joins = request, definition, Joins(definition.dataset)
+        self.request, self.definition, self.stack_rows = (
+            request,
+            definition,
+            StackRows(definition.dataset),
+        )
+        self.auditor = Auditor(self.stack_rows, check=request.check)
         self.folds = (
             None
             if request.cv is None
@@ -99,25 +103,29 @@ class _Reader:
         request, dataset = self.request, self.definition.dataset
         is_file = isinstance(source, Source)
         if is_file and source.header is not None:
-            member, test_joined = read_native(source.path, source.header, self.joins, request.check)
+            member, test_joined = read_member(
+                source.path, source.header, self.stack_rows, request.check
+            )
             test = None
             members, joined = [replace(member, name=request.name or member.name)], True
         else:
             test = source.test if is_file and request.test is None else request.test
             origin = str(source.path) if is_file else repr(request.name)
-            sheets = read_sheets(
-                source.path if is_file else source, test, origin, self.joins, request.id
+            sheets = read_frames(
+                source.path if is_file else source, test, origin, self.stack_rows, request.id
             )
             name = (
                 request.name or model_name(source.path.name) or source.path.absolute().parent.name
             )
-            members = read_foreign(
-                *sheets, dataset, name, request.column, request.kind, request.check
+            members = to_members(
+                *sheets,
+                dataset,
+                name=name,
+                column=request.column,
+                kind=request.kind,
+                check=request.check,
             )
-            members = [
-                replace(one, version=sha256(one.oof.tobytes()).hexdigest()[:8]) for one in members
-            ]
-            joined, test_joined = sheets[0].joined, sheets[1] is None or sheets[1].joined
+            joined, test_joined = sheets[0].by_id, sheets[1] is None or sheets[1].by_id
         paths = [source.path if is_file else None, test]
         options: dict[str, Any] = {
             "missing": request.missing,
@@ -133,11 +141,9 @@ class _Reader:
         folds = member.folds if member.header and member.folds else self.folds or member.folds
         # Files on the same folds share one copy of them.
         member = replace(member, folds=self._seen_folds.setdefault(folds, folds))
-        member = audit(
-            member, self.joins, joined=joined, test_joined=test_joined, check=self.request.check
-        )
+        member = self.auditor.audit(member, oof_by_id=joined, test_by_id=test_joined)
         # Whether a blending file covers enough is for the run to say, which sets the holdout.
-        if self.request.level == 1 and not member.blended:
+        if self.request.level == 1 and not member.is_from_holdout:
             member.require_rows(self.definition.first_folds, self.definition.dataset)
         return member
 

@@ -1,19 +1,21 @@
-"""Which files a path, a folder or a glob stands for, and which test half goes with which."""
+"""Finding prediction files in paths, folders and globs, and summarising what was found."""
 
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from kstack._typing import FilePath
 from kstack.data.folds import VALIDATION, PackedFolds
 from kstack.data.readers import DRAFTS, PARQUET
 from kstack.exceptions import KstackError
@@ -23,13 +25,13 @@ from kstack.messages import some
 from kstack.scoring.kinds import missing_rows
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth", ".p")
-_ENDING = re.compile(
+_EXTENSION = re.compile(
     r"(\.(csv|tsv|txt|npy|npz|parquet|pq|pkl|pickle|joblib|pth?|p|zip|gz|bz2|xz))+$", re.I
 )
-_OOF = {"oof", "oofs"}
+_OOF_WORDS = {"oof", "oofs"}
 #: Of several test halves for one file, the one with the earliest of these is taken.
-_TEST = ("test", "pred", "preds", "prediction", "predictions", "submission", "sub")
-_FILLER = {"train", "prob", "probs", "proba", "probas"}
+_TEST_WORDS = ("test", "pred", "preds", "prediction", "predictions", "submission", "sub")
+_FILLER_WORDS = {"train", "prob", "probs", "proba", "probas"}
 
 
 @dataclass(frozen=True)
@@ -44,63 +46,33 @@ class Source:
 
 
 @dataclass
-class Found:
+class FoundFiles:
+    """The files to import, with a notice for those skipped and an error for each damaged one."""
+
     #: The paths that were searched.
-    given: Any = None
+    given: FilePath | Sequence[FilePath] | None = None
     sources: list[Source] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
-
-def words(name: object) -> list[str]:
-    """The words of a file's or a column's name.
-
-    >>> words("OOF_lgbm-v2.csv.gz")
-    ['oof', 'lgbm', 'v2']
-    """
-    return [word for word in re.split(r"[-_ ]+", _ENDING.sub("", str(name)).lower()) if word]
+    @property
+    def headers(self) -> list[dict[str, Any]]:
+        """The headers of kstack's own files."""
+        return [source.header for source in self.sources if source.header]
 
 
-def model_name(name: object) -> str:
-    """A name less the words that say which half it is.
-
-    >>> model_name("oof_preds_cat.npy"), model_name("cat_test.csv")
-    ('cat', 'cat')
-    """
-    return "_".join(word for word in words(name) if word not in {*_OOF, *_TEST, *_FILLER})
-
-
-def is_oof(name: object) -> bool:
-    return bool(_OOF.intersection(words(name)))
-
-
-def as_test_half(name: object) -> int | None:
-    """How surely a name marks a test half, 0 being the surest; None if it does not."""
-    marks = [_TEST.index(word) for word in words(name) if word in _TEST]
-    return None if is_oof(name) or "sample" in words(name) else min(marks, default=None)
-
-
-def is_path(source: Any) -> bool:
-    """Whether ``source`` is one path or several, and not predictions."""
-    several = isinstance(source, list | tuple) and len(source) > 0
-    return all(isinstance(one, str | os.PathLike) for one in (source if several else [source]))
-
-
-def absolute_paths(sources: Iterable[Any]) -> list[str]:
-    """Those of ``sources`` that are paths, and not tables or arrays."""
-    paths = (source for source in sources if isinstance(source, str | os.PathLike))
-    return [str(Path(path).expanduser().absolute()) for path in paths]
-
-
-def find_sources(given: Any) -> Found:
+def find_sources(given: FilePath | Sequence[FilePath]) -> FoundFiles:
     """Sort the files that ``given`` stands for into sources, test halves and the rest."""
     files: dict[Path, bool] = {}
-    for one in given if isinstance(given, list | tuple) else [given]:
-        files |= _expand(Path(one).expanduser())
-    found, others, listing = Found(given), [], cache(_listing)
+    patterns = [given] if isinstance(given, str | os.PathLike) else given
+    for pattern in patterns:
+        files |= _expand(Path(pattern).expanduser())
+    found, others, listing = FoundFiles(given), [], cache(_listing)
     # Some ways of listing a folder, such as Path.rglob, also find what a killed writer left.
     files = {
-        path: swept for path, swept in files.items() if not path.parent.name.startswith(DRAFTS)
+        path: from_glob
+        for path, from_glob in files.items()
+        if not path.parent.name.startswith(DRAFTS)
     }
     for path, from_glob in files.items():
         try:
@@ -109,21 +81,22 @@ def find_sources(given: Any) -> Found:
             found.errors.append(str(error))
             continue
         # Named among others, a file is still a test half if its name says so.
-        alone = not from_glob and (len(files) == 1 or as_test_half(path.name) is None)
+        named_as_source = not from_glob and (
+            len(files) == 1 or rank_as_test_half(path.name) is None
+        )
         if header is not None:
             found.sources.append(Source(path, header, from_glob=from_glob))
-        elif alone or is_oof(path.name) or path.suffix.lower() == ".npz":
-            found.sources.append(
-                Source(path, None, _partner(path, listing(path.parent)), from_glob)
-            )
+        elif named_as_source or is_oof(path.name) or path.suffix.lower() == ".npz":
+            test = _find_test_half(path, listing(path.parent))
+            found.sources.append(Source(path, test=test, from_glob=from_glob))
         else:
             others.append(path)
-    left = [path for path in others if path not in {source.test for source in found.sources}]
-    if halves := [path.name for path in left if as_test_half(path.name) is not None]:
+    unused = [path for path in others if path not in {source.test for source in found.sources}]
+    if halves := [path.name for path in unused if rank_as_test_half(path.name) is not None]:
         found.notices.append(
             f"Skipping {some(halves)}: no out-of-fold file goes with such a test half."
         )
-    if rest := [path.name for path in left if as_test_half(path.name) is None]:
+    if rest := [path.name for path in unused if rank_as_test_half(path.name) is None]:
         found.notices.append(
             f"Skipping {some(rest)}: not named as predictions, like oof_x and test_x."
         )
@@ -132,41 +105,11 @@ def find_sources(given: Any) -> Found:
     return found
 
 
-def _expand(path: Path) -> dict[Path, bool]:
-    if path.is_file():
-        return {path: False}
-    if path.is_dir():
-        return dict.fromkeys(_listing(path), True)
-    matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
-    if not matches:
-        raise KstackError(f"There is no file or folder {path} (working folder: {Path.cwd()}).")
-    return {file: True for match in matches for file in _expand(match) if _ENDING.search(file.name)}
-
-
-def _listing(folder: Path) -> list[Path]:
-    files = (file for file in sorted(folder.iterdir()) if not file.name.startswith("."))
-    return [file for file in files if _ENDING.search(file.name) and file.is_file()]
-
-
-def _partner(path: Path, beside: Sequence[Path]) -> Path | None:
-    # Beside a train.csv, test.csv holds the competition's features.
-    features = ["test"] if any(words(file.name) == ["train"] for file in beside) else None
-    ranked = [
-        (rank, file.suffix != path.suffix, file)
-        for file in beside
-        if (rank := as_test_half(file.name)) is not None
-        and model_name(file.name) == model_name(path.name)
-        and words(file.name) != features
-        and file != path
-    ]
-    return min(ranked)[-1] if ranked else None
-
-
-def inspect_files(paths: Sequence[Path]) -> tuple[pd.DataFrame, Found]:
+def inspect_files(paths: Sequence[Path]) -> tuple[pd.DataFrame, FoundFiles]:
     """One row for each file. Files with the same letter under ``folds`` share their folds."""
     found, rows = find_sources(paths), []
-    letters: dict[Any, str] = {}
-    signature = _Signatures()
+    letters: dict[Hashable, str] = {}
+    signature = _FoldSignature()
     for source in found.sources:
         if source.header is None:
             half = f"with {source.test.name}" if source.test else "with no test half"
@@ -198,10 +141,10 @@ def inspect_files(paths: Sequence[Path]) -> tuple[pd.DataFrame, Found]:
     return table.astype(str).mask(table.isna(), ""), found
 
 
-def shared_folds(found: Found) -> Path | None:
-    """The file whose folds a blend should adopt: one that covers fewest rows, on the commonest."""
-    groups: dict[Any, list[Path]] = {}
-    signature = _Signatures()
+def shared_folds(found: FoundFiles) -> Path | None:
+    """The file whose folds a blend adopts: of those that cover fewest rows, the commonest folds."""
+    groups: dict[tuple[float, Hashable], list[Path]] = {}
+    signature = _FoldSignature()
     for source in found.sources:
         if source.header is not None and source.header["level"] == 1:
             try:
@@ -211,20 +154,100 @@ def shared_folds(found: Found) -> Path | None:
             if file.roles:
                 covered = np.count_nonzero(np.max(file.roles, axis=0) == VALIDATION) / len(file.ids)
                 groups.setdefault((covered, signature(file)), []).append(source.path)
-    return groups[min(groups, key=lambda key: (key[0], -len(groups[key])))][0] if groups else None
+    if not groups:
+        return None
+    return groups[min(groups, key=lambda key: (key[0], -len(groups[key])))][0]
 
 
-class _Signatures:
+def words(name: object) -> list[str]:
+    """The words of a file's or a column's name.
+
+    >>> words("OOF_lgbm-v2.csv.gz")
+    ['oof', 'lgbm', 'v2']
+    """
+    return [word for word in re.split(r"[-_ ]+", _EXTENSION.sub("", str(name)).lower()) if word]
+
+
+def model_name(name: object) -> str:
+    """A name less the words that say which half it is.
+
+    >>> model_name("oof_preds_cat.npy"), model_name("cat_test.csv")
+    ('cat', 'cat')
+    """
+    return "_".join(
+        word for word in words(name) if word not in {*_OOF_WORDS, *_TEST_WORDS, *_FILLER_WORDS}
+    )
+
+
+def is_oof(name: object) -> bool:
+    """Whether a name marks an out-of-fold half."""
+    return bool(_OOF_WORDS.intersection(words(name)))
+
+
+def rank_as_test_half(name: object) -> int | None:
+    """How surely a name marks a test half, 0 being the surest; None if it does not."""
+    marks = [_TEST_WORDS.index(word) for word in words(name) if word in _TEST_WORDS]
+    return None if is_oof(name) or "sample" in words(name) else min(marks, default=None)
+
+
+def is_path(source: object) -> TypeGuard[FilePath | Sequence[FilePath]]:
+    """Whether ``source`` is one path or several, and not predictions."""
+    if isinstance(source, list | tuple) and source:
+        return all(isinstance(item, str | os.PathLike) for item in source)
+    return isinstance(source, str | os.PathLike)
+
+
+def absolute_paths(sources: Iterable[object]) -> list[str]:
+    """Those of ``sources`` that are paths, and not tables or arrays."""
+    paths = (source for source in sources if isinstance(source, str | os.PathLike))
+    return [str(Path(path).expanduser().absolute()) for path in paths]
+
+
+def _expand(path: Path) -> dict[Path, bool]:
+    """The files that a path stands for, and whether a folder or a glob found each."""
+    if path.is_file():
+        return {path: False}
+    if path.is_dir():
+        return dict.fromkeys(_listing(path), True)
+    matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+    if not matches:
+        raise KstackError(f"There is no file or folder {path} (working folder: {Path.cwd()}).")
+    return {
+        file: True for match in matches for file in _expand(match) if _EXTENSION.search(file.name)
+    }
+
+
+def _listing(folder: Path) -> list[Path]:
+    files = (file for file in sorted(folder.iterdir()) if not file.name.startswith("."))
+    return [file for file in files if _EXTENSION.search(file.name) and file.is_file()]
+
+
+def _find_test_half(path: Path, beside: Sequence[Path]) -> Path | None:
+    """The file in ``beside`` whose name best marks it as the test half of ``path``."""
+    # Beside a train.csv, test.csv holds the competition's features.
+    features = ["test"] if any(words(file.name) == ["train"] for file in beside) else None
+    ranked = [
+        (rank, file.suffix != path.suffix, file)
+        for file in beside
+        if (rank := rank_as_test_half(file.name)) is not None
+        and model_name(file.name) == model_name(path.name)
+        and words(file.name) != features
+        and file != path
+    ]
+    return min(ranked)[-1] if ranked else None
+
+
+class _FoldSignature:
     """Gives the same value for files that split the same ids in the same way, in any order."""
 
-    _ids: Any = None
+    _ids: pa.Array | None = None
 
-    def __call__(self, file: FileRows) -> tuple[bytes, frozenset[Any]]:
+    def __call__(self, file: FileRows) -> Hashable:
         # One author's files share their order, and comparing is far cheaper than sorting.
         if self._ids is None or not self._ids.equals(file.ids):
             self._ids, self._order = file.ids, pc.sort_indices(file.ids).to_numpy()
             self._digest = sha256(as_lines(file.ids.take(self._order))).digest()
-        splits = PackedFolds.of([own[self._order] for own in file.roles]).splits
+        splits = PackedFolds.of([roles[self._order] for roles in file.roles]).splits
         return self._digest, frozenset(splits)
 
 

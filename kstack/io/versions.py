@@ -13,21 +13,21 @@ import numpy as np
 from kstack.data.dataset import Dataset
 from kstack.data.tables import subsample, take
 from kstack.engine.fingerprint import UnreadableError, fingerprint
-from kstack.io.sources import Found, Source
+from kstack.io.sources import FoundFiles, Source
 from kstack.members.imported import VERSION_MARK, Imported
 from kstack.messages import count, notice, some
 
 
 def with_stable_names(members: Sequence[Imported]) -> list[Imported]:
-    """Add its version to the name of each member that is not the only first one of that name.
+    """Add the version to each name, except that of a member's only first export.
 
-    No name then depends on the order of the files, and a later export takes none over.
+    Names then do not depend on the order of the files, and a later export never takes one over.
     """
-    firsts: dict[str, set[str]] = {}
+    first_versions: dict[str, set[str]] = {}
     for member in members:
         if not member.is_revision:
-            firsts.setdefault(member.name, set()).add(member.version)
-    for name, versions in firsts.items():
+            first_versions.setdefault(member.name, set()).add(member.version)
+    for name, versions in first_versions.items():
         if len(versions) > 1:
             notice(
                 f"{len(versions)} different files are called {name!r}, and none "
@@ -35,7 +35,7 @@ def with_stable_names(members: Sequence[Imported]) -> list[Imported]:
             )
     return [
         replace(member, name=member.versioned_name)
-        if member.is_revision or len(firsts[member.name]) > 1
+        if member.is_revision or len(first_versions[member.name]) > 1
         else member
         for member in members
     ]
@@ -51,30 +51,31 @@ def provenance(dataset: Dataset) -> dict[str, str]:
 
 
 def without_superseded(
-    found: Found, author: str, members: Collection[str], dataset: Dataset
-) -> Found:
+    found: FoundFiles, author: str, members: Collection[str], dataset: Dataset
+) -> FoundFiles:
     """A team's files, less those of ``author`` that a run of the recipe supersedes."""
     here = provenance(dataset)
-    own = [
+    authored = [
         (source, source.header)
         for source in found.sources
         if source.header and source.header["author"] == author and source.header["level"] == 1
     ]
     latest = {
         header["name"]: source
-        for source, header in sorted(own, key=lambda pair: _exported(*pair))
-        if not _is_of_recipe(header)
+        for source, header in sorted(authored, key=lambda pair: _export_time(*pair))
+        if not _is_from_recipe(header)
     }
 
     def is_superseded(source: Source, header: Mapping[str, Any]) -> bool:
         same_features = "features" in here and header.get("features") == here["features"]
         if same_features and header.get("place") != here["place"]:
-            return False  # It may be a namesake's, and it has seen nothing that this run does not.
-        if _is_of_recipe(header) or (header["name"] in members and not same_features):
+            # It may be from a teammate of the same name, and it used no feature that is gone now.
+            return False
+        if _is_from_recipe(header) or (header["name"] in members and not same_features):
             return True
         return source is not latest[header["name"]]
 
-    superseded = [source.path for source, header in own if is_superseded(source, header)]
+    superseded = [source.path for source, header in authored if is_superseded(source, header)]
     if not superseded:
         return found
     text = (
@@ -86,11 +87,11 @@ def without_superseded(
     return replace(found, sources=sources, notices=[*found.notices, text])
 
 
-def _exported(source: Source, header: Mapping[str, Any]) -> float:
+def _export_time(source: Source, header: Mapping[str, Any]) -> float:
     return float(header.get("exported") or source.path.stat().st_mtime)
 
 
-def _is_of_recipe(header: Mapping[str, Any]) -> bool:
+def _is_from_recipe(header: Mapping[str, Any]) -> bool:
     """Whether the member is a pipeline that starts as all those of the default recipe do."""
     match header.get("estimator"):
         case {"parameters": {"steps": [["tidy", _], *_]}}:

@@ -13,13 +13,13 @@ from kstack.messages import count, some
 from kstack.scoring.kinds import missing_rows
 from kstack.scoring.predictions import PERFECT, TUNING_NOTES, Predictions
 
+#: What to do about rows that an import does not predict.
 Missing = Literal["error", "drop", "fill"]
 
-_CAVEATS = MIXED_FOLDS, UNKNOWN_FOLDS, IN_SAMPLE = (
-    "mixed folds",
-    "folds unknown",
-    "may be in-sample",
-)
+MIXED_FOLDS = "mixed folds"
+UNKNOWN_FOLDS = "folds unknown"
+IN_SAMPLE = "may be in-sample"
+#: Separates a member's name from its version, as in ``ana/lgbm@1a2b3c4d``.
 VERSION_MARK = "@"
 
 
@@ -28,7 +28,7 @@ class Imported:
     """Predictions in the stack's row and class order, with NaN where a row has none."""
 
     name: str
-    #: The file, or how else to speak of where they came from.
+    #: What messages call their source: a file's path, or the name given to an array.
     origin: str
     oof: Array
     test: Array | None
@@ -38,9 +38,9 @@ class Imported:
     folds: PackedFolds | None = None
     missing: Missing = "error"
     from_file: bool = False
-    #: Whether they were one file of many, and may be left out unasked if the stack has them.
+    #: Whether a folder or a glob found the file. It is then left out if it repeats a member.
     from_glob: bool = False
-    #: What a kstack file says of itself. Empty for anything else.
+    #: The JSON metadata of a kstack file. Empty for any other source.
     header: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     #: A short hash of a file's content, which tells it from others of the same name.
@@ -59,21 +59,21 @@ class Imported:
         return self.name.removesuffix(suffix) + suffix
 
     @property
-    def blended(self) -> bool:
+    def is_from_holdout(self) -> bool:
         """Whether they were made on a single holdout."""
         return self.folds is not None and len(self.folds.splits) == 1
 
     def require_rows(self, folds: Folds, dataset: Dataset) -> None:
-        """Refuse to narrow the rows that ``folds`` cover, unless that was asked for."""
-        wanted, gaps = folds.times_validated > 0, missing_rows(self.oof)
-        lacking = wanted & gaps
+        """Raise if a row that ``folds`` validate has no prediction, and ``missing`` is 'error'."""
+        wanted, unpredicted = folds.times_validated > 0, missing_rows(self.oof)
+        lacking = wanted & unpredicted
         if self.missing != "error" or not lacking.any():
             return
         cause = "Was it made from another version of the training table? If that is meant, pass"
-        if self.blended:
+        if self.is_from_holdout:
             cause = (
                 "It comes from a blending run: use run(mode='blending', "
-                f"holdout={1 - gaps.mean():.2g}), or pass"
+                f"holdout={1 - unpredicted.mean():.2g}), or pass"
             )
         raise KstackError(
             f"{self.origin} has no prediction for {lacking.sum():,} of the "
@@ -90,12 +90,6 @@ class Imported:
         if not wanted.all():
             oof = oof.copy()
             oof[~wanted] = np.nan
-        caveats: tuple[str, ...] = (UNKNOWN_FOLDS,)
-        if self.folds is not None:
-            caveats = () if self.folds.agrees_with(folds.packed) else (MIXED_FOLDS,)
-        stated = [text for text in self.header.get("caveats", ()) if isinstance(text, str)]
-        caveats += tuple(text for text in _CAVEATS if text in stated)
-        caveats += tuple(text for text in stated if text.endswith(PERFECT) and text.isprintable())
         tuning = [note for note in TUNING_NOTES if note == self.header.get("tuning")]
         return Predictions(
             name=self.name,
@@ -107,5 +101,17 @@ class Imported:
             folds=folds,
             source="imported",
             notes=(*tuning, *self.notes),
-            caveats=tuple(dict.fromkeys(caveats)),
+            caveats=self._caveats(folds),
         )
+
+    def _caveats(self, folds: Folds) -> tuple[str, ...]:
+        """The caveat about its folds, and those in the file's header that kstack recognises."""
+        caveats = []
+        if self.folds is None:
+            caveats.append(UNKNOWN_FOLDS)
+        elif not self.folds.agrees_with(folds.packed):
+            caveats.append(MIXED_FOLDS)
+        stated = [text for text in self.header.get("caveats", ()) if isinstance(text, str)]
+        caveats += [text for text in (MIXED_FOLDS, UNKNOWN_FOLDS, IN_SAMPLE) if text in stated]
+        caveats += [text for text in stated if text.endswith(PERFECT) and text.isprintable()]
+        return tuple(dict.fromkeys(caveats))

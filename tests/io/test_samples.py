@@ -126,7 +126,7 @@ def test_a_sample_that_comes_last_gets_the_class_that_it_names(model):
     assert roc_auc_score(IS_FRAUD, found["fraud"]) > 0.9
 
 
-def test_a_column_named_after_a_label_may_hold_indicators():
+def test_a_column_named_after_a_label_may_hold_booleans():
     sample = TEST[["id"]].assign(fraud=0)
     found = submit(FRAUD, TEST, sample, LogisticRegression(), metric="accuracy")
     assert (found["fraud"] == IS_FRAUD.to_numpy()).mean() > 0.8

@@ -97,7 +97,7 @@ def test_rmsle_never_submits_a_negative_value():
     assert set(stack.write_submission()["y"]) == {0}
 
 
-def test_a_short_sample_lends_its_header_with_a_notice(capsys):
+def test_a_short_sample_gives_only_its_header_with_a_notice(capsys):
     frame = fitted().write_submission(sample=sample("y", ids=range(3)))
     assert list(frame["ID"]) == list(range(30))
     assert "has 3 rows and the test table has 30" in capsys.readouterr().err

@@ -231,7 +231,7 @@ def test_check_false_overrides_a_suspicion():
     assert_imported(stack.add_predictions(oof, test=test, name="m", check=False)["m"], (oof, test))
 
 
-def test_strays_in_a_folder_are_skipped_with_a_notice(capsys):
+def test_unrelated_files_in_a_folder_are_skipped_with_a_notice(capsys):
     stack, y, (oof, test), _ = case()
     for name, values in {"oof_x": oof, "test_x": test, "test_alone": test, "y": y}.items():
         np.save(f"team/{name}.npy", values)
