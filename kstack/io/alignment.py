@@ -114,7 +114,8 @@ class RowIds:
             with suppress(pa.ArrowInvalid):
                 numbers = texts.cast(pa.from_numpy_dtype(self.ids[:0].to_numpy().dtype))
                 if numbers.cast(pa.string()).equals(texts):  # "007" is not the id 7.
-                    return join_by_id(pd.Index(numbers.to_numpy(), self.ids.dtype), self.ids)
+                    file_ids = pd.Index(numbers.to_numpy(), dtype=self.ids.dtype)
+                    return join_by_id(file_ids, self.ids)
         # Both sides are canonical texts, so this finds what `locate` would, in half the time.
         rows = pc.index_in(texts, self.texts).fill_null(-1).to_numpy()
         return Join(pd.Index(pd.arrays.ArrowExtensionArray(texts)), self.ids, rows.astype(np.intp))

@@ -44,8 +44,8 @@ from kstack.io.submission import ID_NAME, class_columns
 from kstack.members.imported import Imported
 from kstack.messages import count, notice, some, suggest
 
-#: One half, or both: a file, a frame or an array.
-RawPredictions: TypeAlias = FilePath | pd.DataFrame | ArrayLike
+#: One half, or both: a file, a frame, an array or a list.
+RawPredictions: TypeAlias = FilePath | pd.DataFrame | ArrayLike | Sequence[object]
 _NOT_PREDICTIONS = re.compile(rf"{ID_NAME}|index|row|part|split_\d+|{UNNAMED}", re.I)
 _ROW_NUMBER = re.compile(f"index|row|{UNNAMED}", re.I)
 #: NumPy parses a file's header as a Python literal, and allocates whatever shape it states.
@@ -215,7 +215,7 @@ def _is_data(cell: str, number: float, row_ids: RowIds) -> bool:
     return not np.isnan(number) or bool(row_ids.join(id_texts([cell])).rows[0] >= 0)
 
 
-def _as_frame(source: ArrayLike | pd.DataFrame, origin: str) -> pd.DataFrame:
+def _as_frame(source: object, origin: str) -> pd.DataFrame:
     if isinstance(source, pd.Series | pd.DataFrame):
         table = pd.DataFrame(source)
         if not table.columns.is_unique:
@@ -250,8 +250,8 @@ def _align(table: pd.DataFrame, origin: str, row_ids: RowIds, id: Hashable | Non
         if len(table) != len(row_ids.ids):
             raise KstackError(
                 f"{origin} has {count(len(table), 'row')} and no ids that the stack knows, and "
-                f"there are {count(len(row_ids.ids), f'{row_ids.part} row')}. Without ids, it needs "
-                "one row for each, in order."
+                f"there are {count(len(row_ids.ids), f'{row_ids.part} row')}. Without ids, it "
+                "needs one row for each, in order."
             )
         rows: Rows = np.arange(len(table))
     else:
