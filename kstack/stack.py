@@ -32,7 +32,7 @@ from kstack.exceptions import KstackError
 from kstack.io.audit import audit_level, flag_in_sample
 from kstack.io.competition import Competition, GuessedMetric, read_folder
 from kstack.io.export import export, login_name
-from kstack.io.importing import Request, import_members
+from kstack.io.importing import Importer
 from kstack.io.prediction_file import folds_from
 from kstack.io.saved import SavedStack, is_saved_stack, read_stack, write_stack
 from kstack.io.sources import absolute_paths
@@ -275,8 +275,19 @@ class Stack:
             Whether to refuse other labels and predictions that seem misaligned.
         level : int, default=1
         """
-        request = Request(test, name, id, column, kind, cv, missing, check, level)
-        members = import_members(source, request, self._results)
+        importer = Importer(
+            results=self._results,
+            test=test,
+            name=name,
+            id=id,
+            column=column,
+            kind=kind,
+            cv=cv,
+            missing=missing,
+            check=check,
+            level=level,
+        )
+        members = importer.import_members(source)
         if not members:
             return self
         scored = {name: one.on(self.folds, self.dataset) for name, one in members.items()}
