@@ -31,6 +31,7 @@ import pandas as pd
 from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 from scipy import sparse
 
+from kstack._compat import METHOD_WRAPPERS, MORE_PARAMETERS, REQUEST_METHOD
 from kstack._tags import BY_LOCATION
 from kstack.engine import bytecode
 
@@ -40,8 +41,6 @@ _INERT = frozenset(
     | {"verbose", "verbosity", "verbose_eval", "silent", "logging_level"}
 )
 _CATBOOST_INERT = _INERT | {"allow_writing_files", "train_dir"}
-#: Where XGBoost and LightGBM keep the parameters that their signatures do not list.
-_MORE_PARAMETERS = ("kwargs", "_other_params")
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 #: What Python puts in each module, and what no prediction depends on.
 _MODULE_METADATA = frozenset(
@@ -288,7 +287,7 @@ class _Reader:
         if isinstance(state, dict):
             if hasattr(value, "get_params"):
                 state = dict(state)
-                for name in _MORE_PARAMETERS:
+                for name in MORE_PARAMETERS:
                     if isinstance(state.get(name), dict):
                         state |= state.pop(name)
                 inert = (
@@ -398,7 +397,7 @@ class _Reader:
         self.read(cls.__bases__)
         # scikit-learn adds these by itself, and other ones to a class that was sent to a worker.
         for name, value in sorted(vars(cls).items()):
-            if type(value).__name__ != "RequestMethod" and not _is_metadata(name, value):
+            if type(value).__name__ != REQUEST_METHOD and not _is_metadata(name, value):
                 self._read_member(name, value, None)
 
     def _read_module(self, namespace: dict[str, Any], attributes: Collection[str] | None) -> None:
@@ -478,18 +477,6 @@ _PACKAGES = (
     _PATHS["purelib"],
     _PATHS["platlib"],
 )
-#: The attribute that holds the code, for each kind of wrapper around a method.
-_WRAPPERS = {
-    "property": "fget",
-    "staticmethod": "__func__",
-    "classmethod": "__func__",
-    "partial": "func",
-    "partialmethod": "func",
-    "cached_property": "func",
-    "_lru_cache_wrapper": "__wrapped__",
-    "Accessor": "_accessor",  # pandas 3
-    "CachedAccessor": "_accessor",  # pandas 2
-}
 
 
 def library_of(module_name: str | None) -> str | None:
@@ -515,7 +502,7 @@ def is_users_code(value: Any) -> bool:
     elif isinstance(value, type):
         module = value.__module__
     else:
-        holder = _WRAPPERS.get(type(value).__name__)
+        holder = METHOD_WRAPPERS.get(type(value).__name__)
         return holder is not None and is_users_code(getattr(value, holder, None))
     # Generated code, such as a named tuple's, belongs to no module.
     return module in sys.modules and library_of(module) is None

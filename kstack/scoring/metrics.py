@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from kstack._compat import is_regression_metric, scorer_parts, scorer_sign
 from kstack._typing import Array, Need, TaskType
 from kstack.data.target import ORDINAL_TASKS, RANKING_TASKS, Target
 from kstack.exceptions import KstackError
@@ -224,20 +225,19 @@ def _from_scorer(name: str, weighted: bool) -> Scoring:
             f"There is no metric {name!r}. {suggest(name, [*_BUILT_IN, 'map@3'])} "
             "scikit-learn's scorer names work too."
         )
-    # A scorer is made to call an estimator, and has no public way to score given predictions.
     scorer = get_scorer(name)
-    func, options, method = scorer._score_func, scorer._kwargs, scorer._response_method
+    func, options, method = scorer_parts(scorer)
     takes = inspect.signature(func).parameters
 
     def signed(y: Array, predicted: Array, **given: Any) -> float:
         if predicted.ndim == 2 and "labels" in takes:
             given["labels"] = list(range(predicted.shape[1]))
-        return float(scorer._sign * func(y, predicted, **options, **given))
+        return float(scorer_sign(scorer) * func(y, predicted, **options, **given))
 
     signed.__signature__ = inspect.signature(func)  # type: ignore[attr-defined]
     formula = _formula(name, signed, weighted)
     vars(formula)["source"] = name, weighted
-    if func.__module__.endswith("_regression"):
+    if is_regression_metric(func):
         return Scoring(name, formula, "value", ("regression",), log="_log_" in name)
     needs: dict[Any, Need] = {"predict": "label", "predict_proba": "probability"}
     return Scoring(name, formula, needs.get(method, "order"), _CLASSES)
