@@ -91,13 +91,24 @@ TAGS = (
         "estimator wrapper",
         "members.estimator:EstimatorWrapper",
         "models.learner:Learner",
-        {"lesson": "response", "taught": "classes"},
+        {
+            "lesson": "response",
+            "taught": "classes",
+            "head": "transformers",
+            "prepare": "preparation",
+        },
     ),
     Tag(
         "booster wrapper",
-        "members.estimator:BoosterWrapper",
+        "members.boosters.fitting:BoosterWrapper",
         "models.learner:BoosterLearner",
-        {"lesson": "response", "taught": "classes"},
+        {
+            "lesson": "response",
+            "taught": "classes",
+            "head": "transformers",
+            "prepare": "preparation",
+            "watched": "eval_sets",
+        },
     ),
     Tag("last step stub", "members.estimator:_LastStepStub", "models.learner:_Tap"),
     Tag("response method", "members.estimator:ResponseMethod", "models.outputs:Lesson"),
@@ -105,7 +116,9 @@ TAGS = (
     Tag("lightgbm", "members.boosters.lightgbm:LightGBM", "models.boosters.lgbm:LightGBM"),
     Tag("catboost", "members.boosters.catboost:CatBoost", "models.boosters.cat:CatBoost"),
     Tag("xgboost", "members.boosters.xgboost:XGBoost", "models.boosters.xgb:XGBoost"),
-    Tag("xgboost callback", "members.boosters.xgboost:_Stop", "models.boosters.xgb:_Stop"),
+    Tag(
+        "xgboost callback", "members.boosters.xgboost:_StopperCallback", "models.boosters.xgb:_Stop"
+    ),
     Tag("preprocessor", "members.preprocessing:Preparation", "models.prepare:Preparation"),
     Tag("encode numbers", "members.preprocessing:_numbers", "models.prepare:_numbers"),
     Tag(
@@ -115,11 +128,11 @@ TAGS = (
     ),
     Tag("encode days", "members.preprocessing:_days", "models.prepare:_days"),
     Tag("encode days since", "members.preprocessing:_days_since", "models.prepare:_days_since"),
-    Tag("encode untouched", "members.preprocessing:_untouched", "models.prepare:_untouched"),
+    Tag("encode untouched", "members.preprocessing:_raw", "models.prepare:_untouched"),
     Tag("encode strings", "members.preprocessing:_strings", "models.prepare:_strings"),
     Tag("encode categories", "members.preprocessing:_categories", "models.prepare:_categories"),
     Tag("encode codes", "members.preprocessing:_codes", "models.prepare:_codes"),
-    Tag("encode indicators", "members.preprocessing:_indicators", "models.prepare:_indicators"),
+    Tag("encode indicators", "members.preprocessing:_one_hot", "models.prepare:_indicators"),
     # The default recipe.
     Tag("table cleaner", "presets.transformers:TableCleaner", "models.recipe.tidy:Tidy"),
     Tag("calendar parts", "presets.transformers:_calendar", "models.recipe.tidy:_calendar"),

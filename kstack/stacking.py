@@ -1,4 +1,8 @@
-"""scikit-learn's stacking estimators, with their base estimators fitted by kstack's engine."""
+"""scikit-learn's stacking estimators, with their base estimators fitted by kstack's engine.
+
+The two public classes inherit from `_GroupsMixin`, scikit-learn's class and `_EngineStacking`, in
+that order, and a call of ``fit`` passes through all three.
+"""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,19 +10,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn import ensemble
-from sklearn.base import is_classifier
-from sklearn.ensemble._base import _fit_single_estimator
-from sklearn.ensemble._stacking import _BaseStacking
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
-from sklearn.model_selection._validation import _fit_and_predict
-from sklearn.utils import Bunch, _safe_indexing, indexable
+from sklearn.model_selection import BaseCrossValidator, GroupKFold, StratifiedGroupKFold, check_cv
+from sklearn.utils import Bunch, indexable
 
-from kstack._typing import Kind, Rows
+from kstack import _compat
+from kstack._typing import Array, FilePath, Kind, Rows, Split, Table
 from kstack.data.folds import Folds
 from kstack.data.target import Target
 from kstack.engine.cache import cache_folders
@@ -28,182 +31,65 @@ from kstack.engine.tasks import Digests, MemberTasks, RunContext, thread_pools
 from kstack.exceptions import KstackError
 from kstack.members import introspection
 from kstack.members.base import Fold, FoldResult, Prepared
-from kstack.members.introspection import booster_for, clone, iter_estimators, package_of
+from kstack.members.boosters import Booster
+from kstack.members.introspection import clone, iter_boosters, iter_estimators, package_of
+
+#: A final estimator with a smaller table than this gains nothing from BLAS threads.
+_MIN_CELLS_FOR_BLAS_THREADS = 100_000
+
+NamedEstimators: TypeAlias = Sequence[tuple[str, BaseEstimator]]
+CV: TypeAlias = int | str | BaseCrossValidator | Iterable[Split] | None
 
 
-@dataclass(frozen=True)
-class StackedEstimator:
-    """An estimator, and the method whose answers are stacked."""
-
-    #: It keeps the fits of two equal, unseeded estimators apart.
-    name: str
-    estimator: Any
-    method: str
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PreparedStackedEstimator(Prepared):
-    """``X`` and the target's ``y`` are whatever the estimator takes."""
-
-    spec: StackedEstimator
-
-    refit_needs_folds = False
-
-    def key_data(self) -> Sequence[object]:
-        dtypes = [str(dtype) for dtype in np.atleast_1d(getattr(self.X, "dtypes", ()))]
-        # Thread counts are otherwise left out of the key.
-        counts = [
-            _own_threads(part)
-            for part in iter_estimators(self.spec.estimator)
-            if booster_for(part) and introspection.depends_on_threads(part)
-        ]
-        return self.X, dtypes, *counts
-
-    def numerics(self, train: Rows, valid: Rows) -> Iterable[str]:
-        return ["scikit-learn's stacking"]
-
-    def expected_kind(self) -> Kind:
-        return "value"
-
-    def is_valid_result(self, result: FoldResult, n_valid: int) -> bool:
-        return len(result.valid) == n_valid
-
-    def cost(self, n_rows: int) -> float:
-        n_columns = (*getattr(self.X, "shape", (0,)), 1)[1]
-        return introspection.guess_seconds(self.spec.estimator, max(n_rows, 1), n_columns, 1)
-
-    @cached_property
-    def suits_threads(self) -> bool:
-        # Left to talk, CatBoost does so through one logger for the whole process.
-        talks = any(package_of(part) == "catboost" for part in iter_estimators(self.spec.estimator))
-        # One estimator with several counts would change the process's under the fits beside it.
-        mixed = len(introspection.global_threads(self.spec.estimator)) > 1
-        return introspection.suits_threads(self.spec.estimator) and not talks and not mixed
-
-    @cached_property
-    def sets_global_threads(self) -> bool:
-        return bool(introspection.global_threads(self.spec.estimator))
-
-    def fit(self, fold: Fold) -> FoldResult:
-        estimator, y, none = clone(self.spec.estimator), self.target.y, np.empty(0)
-        params = {} if self.weights is None else {"sample_weight": self.weights}
-        with (
-            _boosters_within(estimator, fold.n_threads),
-            introspection.holding_global_threads(estimator),
-        ):
-            if fold.index is None:
-                model = _fit_single_estimator(estimator, self.X, y, params)
-                return FoldResult(none, none, "value", model=model)
-            X = indexable(self.X, y)[0]
-            answer = _fit_and_predict(
-                estimator, X, y, fold.train, fold.valid, params, self.spec.method
-            )
-        # With several labels to a row, probabilities come as a list with an array for each label.
-        widths = [part.shape[1] for part in answer] if isinstance(answer, list) else []
-        values = np.hstack(answer) if widths else np.asarray(answer)
-        info = {f"width {k}": width for k, width in enumerate(widths)}
-        info["whole"] = values.dtype.kind in "iu"
-        floats = values if values.dtype == np.float32 else values.astype(np.float64)
-        return FoldResult(floats, none, "value", info=info)
-
-
-def out_of_fold(fits: Sequence[FoldResult], folds: Folds, *, labels: bool) -> Any:
-    """The answers for the rows that are validated, in the form that the estimator gave them.
-
-    Several answers for one row are averaged, but of several labels the first counts.
-    """
-    times, info = folds.times_validated, fits[0].info
-    values = folds.out_of_fold([fit.valid for fit in fits])
-    if labels:
-        for (_, valid), fit in zip(folds.splits[::-1], fits[::-1], strict=True):
-            values[valid] = fit.valid
-    values = values[times > 0]
-    values = values.astype(int if info.get("whole") and times.max() == 1 else fits[0].valid.dtype)
-    widths = [width for name, width in info.items() if name.startswith("width")]
-    return np.hsplit(values, np.cumsum(widths)[:-1]) if widths else values
-
-
-def _usable_threads() -> int:
-    """How many threads BLAS and OpenMP may use now, which is fewer inside another's worker."""
-    return max((int(pool["num_threads"]) for pool in thread_pools().info()), default=1)
-
-
-def _own_threads(estimator: Any) -> int:
-    """The thread count that the user gave a booster, and else 1."""
-    booster = booster_for(estimator)
-    assert booster is not None
-    return max(booster.value(estimator, "n_jobs") or 1, 1)
-
-
-@contextmanager
-def _boosters_within(estimator: Any, threads: int) -> Iterator[None]:
-    """Hold boosters that would take every core to their share, for the length of one fit."""
-    boosters = [part for part in iter_estimators(estimator) if booster_for(part)]
-    greedy = [(one, one.n_jobs) for one in boosters if getattr(one, "n_jobs", 1) in (None, -1)]
-    if introspection.depends_on_threads(estimator):
-        threads = 1
-    for one, _ in greedy:
-        one.set_params(n_jobs=threads)
-    yield
-    for one, own in greedy:
-        one.set_params(n_jobs=own)
-
-
-#: A final estimator with fewer numbers than this to learn from gains nothing from BLAS threads.
-_SMALL = 100_000
-
-
-class _OnEngine(_BaseStacking):  # type: ignore[misc]
+class _EngineStacking(_compat.stacking_base()):  # type: ignore[misc]
     """Comes between scikit-learn's two classes and their shared base, whose ``fit`` it replaces.
 
     So labels are checked and encoded, and new rows are predicted, by scikit-learn itself.
     """
 
-    _groups = None
+    _groups: ArrayLike | None = None
 
-    def fit(self, X: Any, y: Any, **fit_params: Any) -> Self:
+    def fit(self, X: Table, y: Array, **fit_params: Any) -> Self:
         if isinstance(self.cv, str) and self.cv == "prefit":
             super().fit(X, y, **fit_params)
             return self
-        self._validate_params()
-        names, estimators = self._validate_estimators()
-        self._validate_final_estimator()
+        names, estimators = _compat.validate_stacking(self)
         if unknown := fit_params.keys() - {"sample_weight"}:
             raise TypeError(f"fit takes sample_weight and groups, and not {sorted(unknown)}.")
-        calls = [
-            StackedEstimator(name, one, self._method_name(name, one, self.stack_method))
-            for name, one in zip(names, estimators, strict=True)
-            if one != "drop"
+        specs = [
+            StackedEstimator(name, estimator, _compat.stack_method(self, name, estimator))
+            for name, estimator in zip(names, estimators, strict=True)
+            if estimator != "drop"
         ]
         folds, weights = self._folds(X, y), fit_params.get("sample_weight")
-        fits = self._fit_calls(calls, X, Target("", "regression", y, None), weights, folds)
+        fits = self._fit_base_estimators(
+            specs, X, Target("", "regression", y, None), weights, folds
+        )
 
-        self.estimators_ = [own[-1].model for own in fits]
-        self.stack_method_ = [call.method for call in calls]
+        self.estimators_ = [results[-1].model for results in fits]
+        self.stack_method_ = [spec.method for spec in specs]
         self.named_estimators_ = Bunch(**dict.fromkeys(names, "drop"))
-        for call, fitted in zip(calls, self.estimators_, strict=True):
-            self.named_estimators_[call.name] = fitted
+        for spec, fitted in zip(specs, self.estimators_, strict=True):
+            self.named_estimators_[spec.name] = fitted
             if hasattr(fitted, "feature_names_in_"):
                 self.feature_names_in_ = fitted.feature_names_in_
 
-        answers = [
-            out_of_fold(
-                own[:-1], folds, labels=is_classifier(c.estimator) and c.method == "predict"
-            )
-            for c, own in zip(calls, fits, strict=True)
+        predictions = [
+            _out_of_fold(spec, results[:-1], folds)
+            for spec, results in zip(specs, fits, strict=True)
         ]
         if not folds.times_validated.all():
             rows = np.flatnonzero(folds.times_validated)
-            X, y = (_safe_indexing(one, rows) for one in indexable(X, y))
+            X, y = (_compat.take_rows(data, rows) for data in indexable(X, y))
             fit_params = {} if weights is None else {"sample_weight": np.asarray(weights)[rows]}
-        features = self._concatenate_predictions(X, answers)
+        features = _compat.concatenate_predictions(self, X, predictions)
         # Once woken, BLAS threads spin for a while, and would slow the next fit of a search.
-        few = features.shape[0] * features.shape[1] < _SMALL
-        with thread_pools().limit(limits=1 if few else None, user_api="blas"):
-            _fit_single_estimator(self.final_estimator_, features, y, fit_params)
+        small = features.shape[0] * features.shape[1] < _MIN_CELLS_FOR_BLAS_THREADS
+        with thread_pools().limit(limits=1 if small else None, user_api="blas"):
+            _compat.fit_single_estimator(self.final_estimator_, features, y, fit_params)
         return self
 
-    def _folds(self, X: Any, y: Any) -> Folds:
+    def _folds(self, X: Table, y: Array) -> Folds:
         cv = check_cv(self.cv, y, classifier=is_classifier(self))
         if self._groups is not None and isinstance(self.cv, Integral | None):
             stratified = is_classifier(self) and y.ndim == 1
@@ -223,19 +109,24 @@ class _OnEngine(_BaseStacking):  # type: ignore[misc]
                 )
         return Folds(splits, len(y))
 
-    def _fit_calls(
-        self, calls: Sequence[StackedEstimator], X: Any, target: Target, weights: Any, folds: Folds
+    def _fit_base_estimators(
+        self,
+        specs: Sequence["StackedEstimator"],
+        X: Table,
+        target: Target,
+        weights: Array | None,
+        folds: Folds,
     ) -> list[list[FoldResult]]:
         """For each estimator, the fits of the folds and then the one on all rows."""
         caches = cache_folders(self.cache)
         progress, max_tasks = Progress(bool(self.verbose)), count_workers(self.n_jobs)
         context = RunContext(seed=None, keep_models=True, digests=Digests(by_identity=not caches))
         members = []
-        for call in calls:
+        for spec in specs:
             prepared = PreparedStackedEstimator(
-                spec=call, X=X, target=target, weights=weights, refit=True
+                spec=spec, X=X, target=target, weights=weights, refit=True
             )
-            members.append(MemberTasks(call.name, [prepared], folds, context))
+            members.append(MemberTasks(spec.name, [prepared], folds, context))
         # Refits go first, as in scikit-learn, so that draws from NumPy's generator are the same.
         tasks = [task for member in members for task in member.tasks]
         tasks.sort(key=lambda task: task.index is not None)
@@ -251,17 +142,29 @@ class _OnEngine(_BaseStacking):  # type: ignore[misc]
                 )
             raise KstackError(f"Estimator {task.name!r} failed: {failure.cause}")
         fits = [[runner.results[task.key] for task in member.tasks] for member in members]
-        for call, own in zip(calls, fits, strict=True):
-            if any(fit.info.get("converged") is False for fit in own):
-                warnings.warn(f"{call.name!r} did not converge.", ConvergenceWarning, stacklevel=5)
+        for spec, results in zip(specs, fits, strict=True):
+            if any(fit.info.get("converged") is False for fit in results):
+                warnings.warn(f"{spec.name!r} did not converge.", ConvergenceWarning, stacklevel=5)
         return fits
 
 
-class _Front:
-    """What the two classes add to scikit-learn's signatures."""
+class _GroupsMixin:
+    """Adds ``groups`` to ``fit``. scikit-learn's own would refuse it without metadata routing."""
 
-    def fit(self, X: Any, y: Any, *, groups: Any = None, **fit_params: Any) -> Self:
-        """Fit as scikit-learn does. No fold splits the rows that share a value of ``groups``."""
+    def fit(
+        self, X: Table, y: ArrayLike, *, groups: ArrayLike | None = None, **fit_params: object
+    ) -> Self:
+        """Fit the base estimators and the final estimator, as scikit-learn does.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+        groups : array-like of shape (n_samples,), optional
+            No fold splits the rows that share a value.
+        **fit_params
+            Only ``sample_weight``, which goes to every estimator.
+        """
         self._groups = groups
         try:
             super().fit(X, y, **fit_params)  # type: ignore[misc]
@@ -269,12 +172,12 @@ class _Front:
             del self._groups
         return self
 
-    def fit_transform(self, X: Any, y: Any, **fit_params: Any) -> Any:
+    def fit_transform(self, X: Table, y: ArrayLike, **fit_params: Any) -> Table:
         """Fit, and return the base estimators' predictions for ``X``."""
         return self.fit(X, y, **fit_params).transform(X)  # type: ignore[attr-defined]
 
 
-class StackingClassifier(_Front, ensemble.StackingClassifier, _OnEngine):  # type: ignore[misc]
+class StackingClassifier(_GroupsMixin, ensemble.StackingClassifier, _EngineStacking):  # type: ignore[misc]
     """`sklearn.ensemble.StackingClassifier`, with the same parameters, attributes and numbers.
 
     ``cv`` may also be a time-series or repeated splitter, and ``fit`` takes ``groups``.
@@ -298,15 +201,15 @@ class StackingClassifier(_Front, ensemble.StackingClassifier, _OnEngine):  # typ
 
     def __init__(
         self,
-        estimators: Any,
-        final_estimator: Any = None,
+        estimators: NamedEstimators,
+        final_estimator: BaseEstimator | None = None,
         *,
-        cv: Any = None,
+        cv: CV = None,
         stack_method: str = "auto",
         n_jobs: int | None = None,
         passthrough: bool = False,
         verbose: int = 0,
-        cache: Any = None,
+        cache: FilePath | Sequence[FilePath] | None = None,
     ) -> None:
         super().__init__(
             estimators,
@@ -320,19 +223,19 @@ class StackingClassifier(_Front, ensemble.StackingClassifier, _OnEngine):  # typ
         self.cache = cache
 
 
-class StackingRegressor(_Front, ensemble.StackingRegressor, _OnEngine):  # type: ignore[misc]
+class StackingRegressor(_GroupsMixin, ensemble.StackingRegressor, _EngineStacking):  # type: ignore[misc]
     """`sklearn.ensemble.StackingRegressor`, with the additions of `StackingClassifier`."""
 
     def __init__(
         self,
-        estimators: Any,
-        final_estimator: Any = None,
+        estimators: NamedEstimators,
+        final_estimator: BaseEstimator | None = None,
         *,
-        cv: Any = None,
+        cv: CV = None,
         n_jobs: int | None = None,
         passthrough: bool = False,
         verbose: int = 0,
-        cache: Any = None,
+        cache: FilePath | Sequence[FilePath] | None = None,
     ) -> None:
         super().__init__(
             estimators,
@@ -343,3 +246,137 @@ class StackingRegressor(_Front, ensemble.StackingRegressor, _OnEngine):  # type:
             verbose=verbose,
         )
         self.cache = cache
+
+
+@dataclass(frozen=True)
+class StackedEstimator:
+    """A base estimator, and the method whose output is stacked."""
+
+    #: It keeps the fits of two equal, unseeded estimators apart.
+    name: str
+    estimator: BaseEstimator
+    method: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PreparedStackedEstimator(Prepared):
+    """A base estimator as the engine fits it. ``X`` and ``y`` are as the user gave them."""
+
+    spec: StackedEstimator
+
+    refit_needs_folds = False
+
+    def key_data(self) -> Sequence[object]:
+        dtypes = [str(dtype) for dtype in np.atleast_1d(getattr(self.X, "dtypes", ()))]
+        # Thread counts are otherwise left out of the key.
+        counts = [
+            _given_threads(booster, part)
+            for booster, part in iter_boosters(self.spec.estimator)
+            if introspection.depends_on_threads(part)
+        ]
+        return self.X, dtypes, *counts
+
+    def numerics(self, train: Rows, valid: Rows) -> Iterable[str]:
+        return ["scikit-learn's stacking"]
+
+    def expected_kind(self) -> Kind:
+        return "value"
+
+    def is_valid_result(self, result: FoldResult, n_valid: int) -> bool:
+        return len(result.valid) == n_valid
+
+    def cost(self, n_rows: int) -> float:
+        shape: Sequence[int] = getattr(self.X, "shape", ())
+        n_columns = shape[1] if len(shape) > 1 else 1
+        return introspection.guess_seconds(self.spec.estimator, max(n_rows, 1), n_columns, 1)
+
+    @cached_property
+    def suits_threads(self) -> bool:
+        estimator = self.spec.estimator
+        # CatBoost is not silenced here, and has one logger for the whole process.
+        if any(package_of(part) == "catboost" for part in iter_estimators(estimator)):
+            return False
+        # With several thread counts, it would change the process's count during other fits.
+        if len(introspection.global_threads(estimator)) > 1:
+            return False
+        return introspection.suits_threads(estimator)
+
+    @cached_property
+    def sets_global_threads(self) -> bool:
+        return bool(introspection.global_threads(self.spec.estimator))
+
+    def fit(self, fold: Fold) -> FoldResult:
+        estimator, y, empty = clone(self.spec.estimator), self.target.y, np.empty(0)
+        fit_params = {} if self.weights is None else {"sample_weight": self.weights}
+        with (
+            _limiting_booster_threads(estimator, fold.n_threads),
+            introspection.holding_global_threads(estimator),
+        ):
+            if fold.index is None:
+                model = _compat.fit_single_estimator(estimator, self.X, y, fit_params)
+                return FoldResult(valid=empty, test=empty, kind="value", model=model)
+            X, _ = indexable(self.X, y)
+            y_pred = _compat.fit_and_predict(
+                estimator,
+                X,
+                y,
+                train=fold.train,
+                valid=fold.valid,
+                fit_params=fit_params,
+                method=self.spec.method,
+            )
+        # The cache holds one array of floats, so ``info`` says how to restore the original form.
+        # For a multilabel target, probabilities come as a list with an array for each label.
+        if isinstance(y_pred, list):
+            info = {f"width {k}": part.shape[1] for k, part in enumerate(y_pred)}
+            values = np.hstack(y_pred)
+        else:
+            info, values = {}, np.asarray(y_pred)
+        info["whole"] = values.dtype.kind in "iu"
+        floats = values if values.dtype == np.float32 else values.astype(np.float64)
+        return FoldResult(valid=floats, test=empty, kind="value", info=info)
+
+
+def _out_of_fold(
+    spec: StackedEstimator, fits: Sequence[FoldResult], folds: Folds
+) -> Array | list[Array]:
+    """The predictions for the validated rows, in the form that the estimator gave them.
+
+    Several predictions for one row are averaged, but of several labels the first counts.
+    """
+    times, info = folds.times_validated, fits[0].info
+    values = folds.out_of_fold([fit.valid for fit in fits])
+    if is_classifier(spec.estimator) and spec.method == "predict":
+        for (_, valid), fit in zip(folds.splits[::-1], fits[::-1], strict=True):
+            values[valid] = fit.valid
+    integers = info.get("whole") and times.max() == 1
+    values = values[times > 0].astype(int if integers else fits[0].valid.dtype)
+    widths = [width for name, width in info.items() if name.startswith("width")]
+    return np.hsplit(values, np.cumsum(widths)[:-1]) if widths else values
+
+
+def _usable_threads() -> int:
+    """How many threads BLAS and OpenMP may use now, which is fewer inside a joblib worker."""
+    return max((int(pool["num_threads"]) for pool in thread_pools().info()), default=1)
+
+
+def _given_threads(booster: Booster, estimator: BaseEstimator) -> int:
+    """The thread count that the user gave a booster, and else 1."""
+    return max(booster.value(estimator, "n_jobs") or 1, 1)
+
+
+@contextmanager
+def _limiting_booster_threads(estimator: BaseEstimator, threads: int) -> Iterator[None]:
+    """For the length of one fit, limit the boosters that would take every core to ``threads``."""
+    unlimited = [
+        (part, part.n_jobs)
+        for _, part in iter_boosters(estimator)
+        if getattr(part, "n_jobs", 1) in (None, -1)
+    ]
+    if introspection.depends_on_threads(estimator):
+        threads = 1
+    for part, _ in unlimited:
+        part.set_params(n_jobs=threads)
+    yield
+    for part, n_jobs in unlimited:
+        part.set_params(n_jobs=n_jobs)

@@ -62,7 +62,7 @@ def assert_alike(members, X, y, X_test, fit=None, **options):
             (assert_allclose if got.dtype.kind == "f" else assert_array_equal)(got, expected)
     assert ours.stack_method_ == theirs.stack_method_
     assert list(ours.named_estimators_) == list(theirs.named_estimators_)
-    assert [repr(one) for one in ours.estimators_] == [repr(one) for one in theirs.estimators_]
+    assert list(map(repr, ours.estimators_)) == list(map(repr, theirs.estimators_))
     assert_array_equal(ours.get_feature_names_out(), theirs.get_feature_names_out())
     assert ours.score(X, y) == pytest.approx(theirs.score(X, y))
     return ours
@@ -138,7 +138,7 @@ def test_a_column_of_text():
 
 def test_prefit_estimators_and_a_stack_as_the_final_estimator():
     X, y, X_test = numeric("regression")
-    assert_alike([(n, one.fit(X, y)) for n, one in regressors()], X, y, X_test, cv="prefit")
+    assert_alike([(n, fitted.fit(X, y)) for n, fitted in regressors()], X, y, X_test, cv="prefit")
     ours, theirs = (
         cls(regressors(), cls([("lasso", Lasso(0.1)), ("ridge", Ridge())], Ridge())).fit(X, y)
         for cls in (StackingRegressor, ensemble.StackingRegressor)
@@ -151,7 +151,7 @@ def test_parameters_and_feature_names():
     model = clone(StackingClassifier(classifiers(), cache="cache"))
     model.set_params(linear__C=0.5, tree="drop").set_output(transform="pandas").fit(X, y)
     assert model.get_params()["cache"] == "cache"
-    assert [one.C for one in model.estimators_] == [0.5]
+    assert [fitted.C for fitted in model.estimators_] == [0.5]
     assert list(model.feature_names_in_) == list(X)
     assert list(model.transform(X_test)) == ["stackingclassifier_linear"]
     assert list(model.fit_transform(X, y)) == ["stackingclassifier_linear"]

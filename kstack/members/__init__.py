@@ -1,1 +1,1 @@
-"""Members that are estimators: their options, the tables they get, and how they are fitted."""
+"""What a level fits: estimators with their options, combiners, and imported predictions."""

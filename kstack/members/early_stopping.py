@@ -1,7 +1,12 @@
-"""Cross-fitted early stopping: no row is predicted at a round that its own label chose."""
+"""Cross-fitted early stopping: no row is predicted at a round that its own label chose.
+
+`stopping_split` chooses the eval sets, and a `Stopper` follows their losses round by round.
+`boosters.fitting` runs the fits.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,24 +38,28 @@ def stopping_split(
     cross: bool,
     times: Rows | None = None,
 ) -> StoppingSplit:
-    """Choose the stopping rows, by position and group and never by label."""
+    """Choose the eval sets, by position and group and never by label.
+
+    ``forward`` says that the splits run forward in time, and ``cross`` that the booster can be
+    stopped on two eval sets.
+    """
     if cross and not forward and (halves := validation_halves(valid, groups)):
         return StoppingSplit(train, halves)
-    watch = hold_out(train, HOLDOUT_SHARES[0], groups, forward=forward, times=times)
-    if not len(watch.train):
+    split = hold_out(train, HOLDOUT_SHARES[0], groups, forward=forward, times=times)
+    if not len(split.train):
         raise KstackError(
             "The training part is a single row or group, so nothing can be set aside to stop on. "
             "Leave out early stopping, or use other folds."
         )
-    return watch
+    return split
 
 
 def validation_halves(valid: Rows, groups: Rows | None) -> tuple[Rows, ...]:
     """Two halves that share no group, or nothing for a single row or group."""
-    units = np.unique(valid if groups is None else groups[valid], return_inverse=True)[1]
-    if units.max() == 0:
+    ranks = _random_ranks(valid, groups)
+    if ranks.max() == 0:
         return ()
-    first = _scatter(units.max() + 1)[units] % 2 == 0
+    first = ranks % 2 == 0
     return valid[first], valid[~first]
 
 
@@ -59,26 +68,30 @@ def hold_out(
 ) -> StoppingSplit:
     """Set aside a share of the training rows, in whole groups: the latest, or else at random."""
     rows = np.flatnonzero(np.bincount(train))
-    if forward:
-        ranked = (rows if times is None else rows[times[rows].argsort(kind="stable")])[::-1]
+    if not forward:
+        ranked = rows[_random_ranks(rows, groups).argsort(kind="stable")]
+    elif times is None:
+        ranked = rows[::-1]
     else:
-        units = np.unique(rows if groups is None else groups[rows], return_inverse=True)[1]
-        ranked = rows[_scatter(units.max() + 1)[units].argsort(kind="stable")]
+        ranked = rows[times[rows].argsort(kind="stable")][::-1]
     aside = first_share(ranked, max(share, 1 / len(rows)), groups)
     if forward and times is not None:
         # Rows of one time stay together, unless that would leave none to learn from.
         with_ties = rows[np.isin(times[rows], times[aside])]
-        aside = with_ties if len(with_ties) < len(rows) else aside
+        if len(with_ties) < len(rows):
+            aside = with_ties
     return StoppingSplit(train[~np.isin(train, aside)], (np.sort(aside),))
 
 
-def _scatter(size: int) -> Rows:
-    # RandomState's stream is frozen, so the choice is the same in every NumPy release.
-    return np.random.RandomState(0).permutation(size)
+class StopperOptions(TypedDict, total=False):
+    """The arguments of `Stopper` that a booster's parameters or callbacks can set."""
+
+    min_delta: float | Sequence[float]
+    min_rounds: float
 
 
 class Stopper:
-    """Follows the losses on each watched set, and gives each set a patience of its own.
+    """Follows the losses on each eval set, and picks a best round for each set separately.
 
     Parameters
     ----------
@@ -91,7 +104,7 @@ class Stopper:
     min_rounds : float, default=0
         No round before this is picked, unless the set has stopped by then.
     fixed : dict, optional
-        The sets whose losses have no say, each with the round that stands in for its pick.
+        The sets whose losses are ignored, each with the round to use as its pick.
     """
 
     def __init__(
@@ -123,10 +136,11 @@ class Stopper:
     def best(self) -> list[int]:
         """Each set's pick so far, counted from 1."""
         losses = np.array(self._losses)[:, :, 0]
-        return [
-            min(self._fixed.get(k) or self._late_enough(int(best), losses[:, k]), self.rounds)
-            for k, best in enumerate(self._picks)
-        ]
+        picks = []
+        for k, pick in enumerate(self._picks):
+            best = self._fixed.get(k) or self._late_enough(int(pick), losses[:, k])
+            picks.append(min(best, self.rounds))
+        return picks
 
     def done(self, losses: ArrayLike) -> bool:
         """Take one more round's loss or losses for each set, and say whether to stop."""
@@ -143,16 +157,16 @@ class Stopper:
         # A set that has stopped stays stopped. Otherwise its pick would depend on how long the
         # other set kept training going, and so on the other set's labels.
         for k in np.flatnonzero(~self._stopped):
-            # The first metric to run out of patience picks, and until then the first of all.
+            # The first metric to run out of patience decides. Until one has, the first metric does.
             self._picks[k] = self._best_rounds[k, stalled[k].argmax()]
             self._stopped[k] = stalled[k].any()
         return bool(self._stopped.all()) and self.rounds >= max(self._fixed.values(), default=0)
 
     def best_overall(self) -> int:
-        """The best round by the first metric, on all the sets that have a say."""
-        judges = [k for k in range(len(self._sizes)) if k not in self._fixed]
-        if len(judges) < 2:
-            return self.best[judges[0] if judges else 0]
+        """The best round by the first metric, on all the sets that are not fixed."""
+        scored = [k for k in range(len(self._sizes)) if k not in self._fixed]
+        if len(scored) < 2:
+            return self.best[scored[0] if scored else 0]
         losses = np.array(self._losses)[:, :, 0]
         known = ~np.isnan(losses).any(axis=0)
         if not known.any():
@@ -172,3 +186,10 @@ class Stopper:
         last = min(best + self.patience, self.rounds)
         first = int(min(self._min_rounds, last))
         return first + int(losses[first - 1 : last].argmin())
+
+
+def _random_ranks(rows: Rows, groups: Rows | None) -> Rows:
+    """Each row's place in a fixed random order. The rows of a group share a place."""
+    distinct, codes = np.unique(rows if groups is None else groups[rows], return_inverse=True)
+    # RandomState's stream is frozen, so the choice is the same in every NumPy release.
+    return np.random.RandomState(0).permutation(len(distinct))[codes]

@@ -1,13 +1,19 @@
-"""Fitting an estimator on one fold: the data that it gets, and how its output is read."""
+"""Fitting an estimator on one fold: the data that it gets, and how its output is read.
+
+`PreparedEstimator.fit` clones the estimator into an `EstimatorWrapper`, which encodes the table
+and the labels and fits it. A `ResponseMethod` turns its output into kstack's predictions.
+`boosters.fitting` extends the first two for XGBoost, LightGBM and CatBoost.
+"""
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
@@ -17,365 +23,29 @@ from kstack.data.target import Target
 from kstack.exceptions import KstackError
 from kstack.members import introspection
 from kstack.members.base import Fold, FoldResult, LevelData, Prepared
-from kstack.members.boosters import Booster, Training
-from kstack.members.early_stopping import (
-    HOLDOUT_SHARES,
-    Stopper,
-    StoppingSplit,
-    hold_out,
-    stopping_split,
-    validation_halves,
-)
-from kstack.members.extra_rows import Ties, usable_with
+from kstack.members.extra_rows import Matches, usable_with
 from kstack.members.introspection import (
-    allows_nan,
     booster_for,
     clone,
-    estimator_type,
     is_pipeline,
+    iter_boosters,
     iter_estimators,
     last_step,
-    package_of,
+    takes_raw_table,
 )
-from kstack.members.preprocessing import (
-    InputTags,
-    Preparation,
-    learn_preparation,
-    without_huge_values,
-)
+from kstack.members.preprocessing import InputTags, Preparation, clip_huge_values, learn_preparation
 from kstack.messages import some
 from kstack.scoring.predictions import PERFECT
 
-METHODS = ("predict_proba", "decision_function", "predict")
-
-
-@dataclass(frozen=True)
-class ResponseMethod:
-    """How an estimator is shown the target, and so how its answers are read."""
-
-    target: Target
-    #: The estimator's method that predicts.
-    method: str
-    #: Whether it learns classes rather than values.
-    classifies: bool
-
-    @classmethod
-    def of(cls, estimator: Any, target: Target) -> "ResponseMethod":
-        role = estimator_type(estimator)
-        classifies = role == "classifier" or (role != "regressor" and target.task != "regression")
-        # A wrapper may not know which of its class's methods it has until it is fitted.
-        owners, names = (estimator, type(estimator)), METHODS[0 if classifies else 2 :]
-        methods = [name for owner in owners for name in names if hasattr(owner, name)]
-        if not methods:
-            raise KstackError(
-                f"{type(estimator).__name__} cannot predict. End the member with an estimator "
-                f"that has one of {some(METHODS)}."
-            )
-        return cls(target, methods[0], classifies)
-
-    def expected_kind(self) -> Kind:
-        """The kind of its predictions, unless its answers show otherwise."""
-        if self.target.task == "regression":
-            return "value"
-        if self.method == "decision_function" or not self.classifies:
-            return "margin"
-        return "probability" if self.method == "predict_proba" else "label"
-
-    def constant(self, y: float) -> tuple[Array, Kind, float]:
-        """A row of predictions, their kind and their threshold, where the target is all ``y``."""
-        kind = self.expected_kind()
-        if self.target.task == "regression" or not self.classifies:
-            return np.array([y], np.float64), kind, 0.5
-        row = np.eye(len(self.target.labels))[[int(y)]]
-        row = 2 * row - 1 if kind == "margin" else row
-        row = row[:, 1] if self.target.task == "binary" else row
-        return row, kind, 0.0 if kind == "margin" else 0.5
-
-    def read(self, answer: Any, classes: Array, codes: Rows) -> tuple[Array, Kind, float]:
-        """Predictions, their kind and their threshold.
-
-        ``classes`` is the estimator's classes in its own order, and ``codes`` their positions
-        among the target's classes.
-        """
-        raw = np.asarray(answer)
-        raw = raw[:, 0] if raw.ndim == 2 and raw.shape[1] == 1 else raw
-        if not self.classifies:
-            if raw.ndim != 1:
-                raise KstackError(f"It predicts shape {raw.shape}, not one number for each row.")
-            return _floats(raw), "value" if self.target.task == "regression" else "margin", 0.5
-        binary = self.target.task == "binary"
-        if self.method == "predict" and binary and raw.dtype.kind == "f":
-            # An untagged object that answers in floats: a score on the scale of the labels.
-            middle = float(np.mean(classes)) if classes.dtype.kind in "iu" else 0.5
-            descending = codes[classes.argmax()] < codes[classes.argmin()]
-            return 2 * middle - _floats(raw) if descending else _floats(raw), "margin", middle
-        table, kind = self._by_class(raw, classes, codes)
-        if self.target.task == "regression":
-            chosen = np.eye(table.shape[1])[table.argmax(axis=1)] if kind == "margin" else table
-            return chosen @ self.target.values, "value", 0.5
-        return table[:, 1] if binary else table, kind, 0.0 if kind == "margin" else 0.5
-
-    def _by_class(self, raw: Array, classes: Array, codes: Rows) -> tuple[Array, Kind]:
-        kind: Kind
-        if self.method == "predict":
-            positions = pd.Index(classes).get_indexer(pd.Index(raw))
-            if (positions < 0).any():
-                raise KstackError(
-                    f"It predicts {some(raw[positions < 0], 3)}, which are not among the labels."
-                )
-            raw, kind = np.eye(len(classes))[positions], "label"
-        else:
-            raw = _floats(raw)
-            # With a custom objective, a booster's predict_proba returns raw scores.
-            bounded = self.method == "predict_proba" and ((raw > -1e-6) & (raw < 1 + 1e-6)).all()
-            kind = "probability" if bounded else "margin"
-            if raw.ndim == 1 and len(classes) > 1:
-                raw = np.column_stack([1 - raw if bounded else -raw, raw])
-        raw = raw.reshape(len(raw), -1)
-        if raw.shape[1] != len(classes):
-            raise KstackError(
-                f"Its {self.method} gives {raw.shape[1]} columns for {len(classes)} classes. "
-                "It must give one for each class."
-            )
-        # A class that the fold lacks has no probability, and a margin below all the others.
-        table = np.zeros((len(raw), len(self.target.labels)), raw.dtype)
-        if kind == "margin":
-            table += raw.min(axis=1, keepdims=True) - 1
-        table[:, codes] = raw
-        return table, kind
-
-
-def _floats(raw: Array) -> Array:
-    values = raw if raw.dtype == np.float32 else raw.astype(np.float64)
-    if not np.isfinite(values).all():
-        raise KstackError(
-            f"{np.mean(~np.isfinite(values)):.0%} of its predictions are NaN or infinite. "
-            "Check its features and parameters."
-        )
-    return values
-
-
-_TREES = (
-    "sklearn.tree",
-    "sklearn.ensemble._forest",
-    "sklearn.ensemble._gb",
-    "sklearn.ensemble._hist",
-)
-
-
-def takes_raw_table(estimator: Any) -> bool:
-    """Whether a pipeline, perhaps inside a wrapper, does the estimator's preparation."""
-    return any(isinstance(part, Pipeline) for part in iter_estimators(estimator))
-
-
-class _LastStepStub(BaseEstimator):  # type: ignore[misc]
-    """Stands in for a pipeline's last step, and hands back whatever reaches it.
-
-    That way the pipeline itself runs its other steps, resamplers included, and the last step
-    can be fitted apart, on stopping rows that went through them.
-    """
-
-    def fit(self, X: Table, y: Array) -> Self:
-        self.reached_ = X, y
-        return self
-
-    def predict(self, X: Table) -> Table:
-        return X
-
-
-class EstimatorWrapper:
-    """Fits a fresh estimator, and reads its predictions."""
-
-    def __init__(self, estimator: Any, target: Target) -> None:
-        self.estimator = estimator
-        self.last = last_step(estimator)
-        self.target = target
-        self.response = ResponseMethod.of(self.last, target)
-        self.head: Any = None
-        self.prepare: Preparation | None = None
-        #: The classes that the last step knows, as it names them and as the target numbers them.
-        self.classes: Array = np.arange(0)
-        self.codes: Array = np.arange(0)
-
-    def fit(self, fold: Fold, fit_params: dict[str, Any]) -> Self:
-        """Fit on a fold's training rows."""
-        (X, y, weights), fit_params = self._fit_transformers(fold, fit_params)
-        if not takes_raw_table(self.estimator):
-            self.prepare = learn_preparation(X, self._input_tags())
-            X = self.prepare(X)
-        if weights is not None:
-            fit_params["sample_weight"] = weights
-        self.last.fit(X, y, **fit_params)
-        self._read_classes()
-        return self
-
-    def _fit_transformers(
-        self, fold: Fold, fit_params: dict[str, Any]
-    ) -> tuple[Subset, dict[str, Any]]:
-        """Fit all but the last step, and return the data and the fit parameters for that one."""
-        X, y = fold.X, fold.y
-        if self.response.classifies:
-            y = self._encode_labels(y)
-        if is_pipeline(self.estimator):
-            X, y, fit_params = self._fit_head(X, y, fit_params)
-        weights = fit_params.pop("sample_weight", fold.sample_weight)
-        return Subset(X, y, weights), fit_params
-
-    def _encode_labels(self, y: Array) -> Array:
-        """The labels that the last step gets, for a target in the form of `Target.y`."""
-        # In the order of their labels, which is that of an estimator without classes_.
-        present = np.unique(self.target.codes(y))
-        self.codes = present[self.target.labels[present].argsort()]
-        self.classes = self.target.labels[self.codes]
-        # XGBoost inside a wrapper needs 0..K-1, and scikit-learn takes 0.5 for a quantity.
-        wrapped = not booster_for(self.last) and any(map(booster_for, iter_estimators(self.last)))
-        if wrapped or self.classes.dtype.kind == "f":
-            self.classes = np.arange(len(self.codes))
-        positions = pd.Index(self.codes).get_indexer(pd.Index(self.target.codes(y)))
-        return np.asarray(self.classes[positions])
-
-    def _input_tags(self) -> InputTags:
-        boosted = any(map(booster_for, iter_estimators(self.last)))
-        trees = any(type(part).__module__.startswith(_TREES) for part in iter_estimators(self.last))
-        return InputTags(
-            "code" if trees or boosted else "indicators",
-            plain_names=boosted,
-            gaps=allows_nan(self.last),
-            categories=getattr(self.last, "categorical_features", None) == "from_dtype",
-        )
-
-    def _read_classes(self) -> None:
-        """Take the fitted estimator's response method, and its own order of the classes."""
-        self.response = ResponseMethod.of(self.last, self.target)
-        if self.response.classifies and hasattr(self.last, "classes_"):
-            order = pd.Index(self.classes).get_indexer(pd.Index(self.last.classes_))
-            if len(order) and (order >= 0).all():
-                self.classes, self.codes = self.classes[order], self.codes[order]
-
-    def feed(self, X: Table) -> Table:
-        """A raw table as the last step gets it."""
-        X = X if self.head is None else self.head.predict(X)
-        return X if self.prepare is None else self.prepare(X)
-
-    def answer(self, X: Table, rounds: int | None) -> Any:
-        return getattr(self.last, self.response.method)(X)
-
-    def predict(self, X: Table, rounds: int | None) -> tuple[Array, Kind, float]:
-        """Predictions for a raw table, their kind and their threshold."""
-        try:
-            with np.errstate(over="ignore", invalid="ignore"):
-                # A copy, since an estimator may edit the table that it is given.
-                answer = self.answer(self.feed(X.copy()), rounds)
-        except ValueError:
-            # Trees work in single precision, and refuse a number that overflows it.
-            if (clipped := without_huge_values(X)) is X:
-                raise
-            answer = self.answer(self.feed(clipped), rounds)
-        if len(answer) != X.shape[0]:
-            raise KstackError(f"It gave {len(answer):,} predictions for {X.shape[0]:,} rows.")
-        return self.response.read(answer, self.classes, self.codes)
-
-    def _fit_head(
-        self, X: Table, y: Array, fit_params: dict[str, Any]
-    ) -> tuple[Table, Array, dict[str, Any]]:
-        tap = _LastStepStub()
-        self.head, prefix = _with_last_step(self.estimator, tap)
-        early = {k: v for k, v in fit_params.items() if "__" in k and not k.startswith(prefix)}
-        self.head.fit(X, y, **early)
-        rest = {k.removeprefix(prefix): v for k, v in fit_params.items() if k not in early}
-        (X, y), tap.reached_ = tap.reached_, (None, np.arange(0))
-        return X, np.asarray(y), rest
-
-
-class BoosterWrapper(EstimatorWrapper):
-    """A learner whose last step is a booster, which may be stopped on ``watched`` rows."""
-
-    def __init__(
-        self,
-        estimator: Any,
-        target: Target,
-        booster: Booster,
-        threads: int,
-        watched: Sequence[Subset],
-        stopper: Stopper | None,
-    ) -> None:
-        super().__init__(estimator, target)
-        self.booster, self.threads, self.watched, self.stopper = booster, threads, watched, stopper
-
-    def fit(self, fold: Fold, fit_params: dict[str, Any]) -> Self:
-        (X, y, weights), fit_params = self._fit_transformers(fold, fit_params)
-        columns = list(X.columns) if isinstance(X, pd.DataFrame) else range(X.shape[1])
-        self.prepare = learn_preparation(X, self.booster.input_tags(self.last, columns, fit_params))
-        params = self.booster.params(self.last)
-        for option in self.booster.column_options:
-            if option in fit_params:
-                fit_params[option] = _renamed(fit_params[option], self.prepare.names)
-            elif params.get(option) is not None:
-                self.last.set_params(**{option: _renamed(params[option], self.prepare.names)})
-        if self.response.classifies:
-            # In the target's order, so that options and metrics mean its positive class. A warm
-            # start has its classes in the order of their labels.
-            if fit_params.get(self.booster.warm_start_name) is None:
-                order = self.codes.argsort()
-                self.classes, self.codes = self.classes[order], self.codes[order]
-            y = pd.Index(self.classes).get_indexer(pd.Index(y))
-            self.classes = np.arange(len(self.codes))
-            self._relabel()
-        # The rows are let go of, since the learner may be kept.
-        watched, self.watched = [self._watchable(part) for part in self.watched], ()
-        training = Training(Subset(self.prepare(X), y, weights), fit_params, watched, self.stopper)
-        self.booster.fit(self.last, training)
-        self._read_classes()
-        return self
-
-    def answer(self, X: Table, rounds: int | None) -> Any:
-        return self.booster.predict(self.last, self.response.method, X, rounds, self.threads)
-
-    def _relabel(self) -> None:
-        labels = self.target.labels.tolist()
-        codes = dict.fromkeys(labels) | {labels[code]: k for k, code in enumerate(self.codes)}
-        try:
-            self.booster.relabel(self.last, codes)
-        except KeyError as error:
-            raise KstackError(
-                f"Its class weights name {error}, and the target's labels are {some(labels)}."
-            ) from error
-
-    def _watchable(self, part: Subset) -> Subset:
-        X, y, weights = part
-        if self.response.classifies:
-            y = pd.Index(self.codes).get_indexer(pd.Index(self.target.codes(y)))
-            if (unseen := y < 0).any() and not unseen.all():
-                # A class that the training part lacks cannot be scored.
-                weights = np.where(unseen, 0.0, 1.0 if weights is None else weights)
-            y = np.maximum(y, 0)
-        return Subset(self.feed(X), y, weights)
-
-
-def _with_last_step(pipeline: Any, step: Any) -> tuple[Any, str]:
-    """A shallow copy that ends in ``step``, and the prefix of that step's fit parameters."""
-    name, last = pipeline.steps[-1]
-    step, prefix = _with_last_step(last, step) if is_pipeline(last) else (step, "")
-    made = copy.copy(pipeline)
-    made.steps = [*pipeline.steps[:-1], (name, step)]
-    return made, f"{name}__{prefix}"
-
-
-def _renamed(option: Any, names: Mapping[Hashable, str]) -> Any:
-    if isinstance(option, dict):
-        return {_renamed(name, names): value for name, value in option.items()}
-    if isinstance(option, pd.Index | np.ndarray):
-        option = option.tolist()
-    if isinstance(option, list | tuple):
-        return type(option)(_renamed(item, names) for item in option)
-    return names.get(option, option) if isinstance(option, str) else option
+#: A classifier predicts with the first of these that it has.
+_RESPONSE_METHODS = ("predict_proba", "decision_function", "predict")
 
 
 @dataclass(frozen=True)
 class EstimatorSpec:
     """An unfitted estimator, and the options of its `Model` that act inside a fit."""
 
-    estimator: Any
+    estimator: BaseEstimator
     fit_params: Mapping[str, Any]
     patience: int | None
 
@@ -385,10 +55,12 @@ class PreparedEstimator(Prepared):
     """A `Model` on one target."""
 
     spec: EstimatorSpec
+    #: The features and the target of its ``extra_rows``.
     extra: tuple[Table, Array] | None
-    #: The training rows that extra rows repeat, or share a group with.
-    extra_ties: Sequence[Ties] = ()
-    #: None unless early stopping uses them.
+    #: The training rows that the extra rows repeat, or share a group or a time with.
+    extra_matches: Sequence[Matches] = ()
+    #: How the folds were split, which early stopping must respect. Without early stopping,
+    #: ``groups`` is None.
     groups: Rows | None
     forward: bool
     times: Rows | None
@@ -401,8 +73,8 @@ class PreparedEstimator(Prepared):
             return self._constant_result(fold)  # The margins of a single class mean nothing.
         try:
             with introspection.holding_global_threads(self.spec.estimator, fold.n_threads):
-                if self._stopped_booster and fold.index is not None:
-                    return self._fit_with_early_stopping(fold)
+                if result := self._fit_with_early_stopping(fold):
+                    return result
                 model = self._new_model(fold).fit(fold, self._fit_params(fold))
                 return self._predict(model, fold)
         except Exception:
@@ -416,16 +88,21 @@ class PreparedEstimator(Prepared):
         X, y, weights = self._subset(rows)
         if "sample_weight" in self.spec.fit_params:
             weights = self._fit_param("sample_weight", rows)
-        if self.extra is not None:
-            more, more_y = self._extra_for(rows)
-            X, y = append_rows(X, more), np.concatenate([y, self._scaled(more_y)])
-            weights = None if weights is None else np.concatenate([weights, np.ones(len(more_y))])
-        return Subset(X, y, weights)
+        if self.extra is None:
+            return Subset(X, y, weights)
+        X_extra, y_extra = self._extra_for(rows)
+        if weights is not None:
+            weights = np.concatenate([weights, np.ones(len(y_extra))])
+        return Subset(append_rows(X, X_extra), np.concatenate([y, self._scaled(y_extra)]), weights)
+
+    def expected_kind(self) -> Kind:
+        return self._response.expected_kind()
 
     def caveats(self, level: LevelData) -> Iterable[str]:
-        return [
-            f"feature {name!r} {PERFECT}" for name in level.leaking_features(self.X, self.target)
-        ]
+        leaking = level.leaking_features(self.X, self.target)
+        return [f"feature {name!r} {PERFECT}" for name in leaking]
+
+    # What the cache needs.
 
     def key_data(self) -> Sequence[object]:
         forward = self.forward and self.spec.patience is not None
@@ -433,53 +110,22 @@ class PreparedEstimator(Prepared):
         raw = isinstance(self.X, pd.DataFrame) and takes_raw_table(self.spec.estimator)
         dtypes = [str(dtype) for dtype in self.X.dtypes] if raw else None
         tables = self.X, self.X_test, self.extra
-        return *tables, self.groups, forward, self.times, dtypes, *self.extra_ties
+        return *tables, self.groups, forward, self.times, dtypes, *self.extra_matches
 
     def numerics(self, train: Rows, valid: Rows) -> Iterable[str]:
-        yield from self._numerics
+        yield from self._estimator_numerics
         if self._response.method == "decision_function" and self._is_constant(train):
             yield "margins of a single class"
-        if not (booster := self._stopped_booster):
-            return
-        on_cpu = booster.can_watch_two(last_step(self.spec.estimator))
-        halves = validation_halves(valid, self.groups) if on_cpu else ()
-        if self.forward or (on_cpu and not halves):
-            yield "stopping on training rows"
-        elif not all(map(self._can_judge, halves or self._hold_out(train, HOLDOUT_SHARES[0]).sets)):
-            yield "stopping on a single class"
-
-    @cached_property
-    def _numerics(self) -> set[str]:
-        kinds, last = {"estimators"}, last_step(self.spec.estimator)
-        for part in iter_estimators(self.spec.estimator):
-            if booster := booster_for(part):
-                kinds.add(booster.library)
-            elif package_of(part) == "kstack":
-                kinds.add("the recipe's steps")
-        if booster := booster_for(last):
-            fit_params = by_own_names(self.spec.fit_params)
-            kinds.update(booster.kinds(last, fit_params, stops=bool(self.spec.patience)))
-        if introspection.depends_on_threads(self.spec.estimator):
-            kinds.add("boosters that depend on their threads")
-        return kinds
-
-    @cached_property
-    def _response(self) -> ResponseMethod:
-        return ResponseMethod.of(last_step(self.spec.estimator), self.target)
-
-    @property
-    def _stopped_booster(self) -> Booster | None:
-        return booster_for(last_step(self.spec.estimator)) if self.spec.patience else None
-
-    def expected_kind(self) -> Kind:
-        return self._response.expected_kind()
 
     def seeds(self, seed: int, repeat: int) -> Sequence[int]:
         return [value for *_, value in introspection.plan_seeds(self.spec.estimator, seed, repeat)]
 
+    # What the pool needs.
+
     def cost(self, n_rows: int) -> float:
-        shape = n_rows, self.X.shape[1], self.target.n_outputs
-        return introspection.guess_seconds(self.spec.estimator, *shape)
+        return introspection.guess_seconds(
+            self.spec.estimator, n_rows, n_columns=self.X.shape[1], n_outputs=self.target.n_outputs
+        )
 
     def table_bytes(self) -> int:
         dense = isinstance(self.X, pd.DataFrame) and not takes_raw_table(self.spec.estimator)
@@ -505,148 +151,24 @@ class PreparedEstimator(Prepared):
     def asks_for_gpu(self) -> bool:
         return introspection.gpus_of(self.spec.estimator, automatic=False) is not None
 
-    def _new_model(
-        self, fold: Fold, eval_sets: Sequence[Rows] = (), stopper: Stopper | None = None
-    ) -> EstimatorWrapper:
-        """An unfitted, seeded copy. A booster trains for as long as any ``upstream`` fits did."""
-        estimator = clone(self.spec.estimator)
-        introspection.configure(estimator, fold.seed, fold.repeat, fold.n_threads)
-        target = replace(self.target, y=self.target.y[:0].copy())  # A kept model holds no labels.
-        booster = booster_for(last_step(estimator))
-        if booster is None:
-            return EstimatorWrapper(estimator, target)
-        if stopped := [info for info in fold.upstream if "rounds" in info]:
-            booster.fix_rounds(last_step(estimator), stopped)
-        subsets = [self._subset(rows) for rows in eval_sets]
-        return BoosterWrapper(estimator, target, booster, fold.n_threads, subsets, stopper)
+    # The steps of a fit.
 
-    def _fit_with_early_stopping(self, fold: Fold) -> FoldResult:
-        booster, last = self._stopped_booster, last_step(self.spec.estimator)
-        assert booster is not None
-        on_cpu = booster.can_watch_two(last)
-        split = stopping_split(
-            fold.train,
-            fold.valid,
-            self.groups,
-            forward=self.forward,
-            cross=on_cpu,
-            times=self.times,
-        )
-        if len(split.sets) == 2:
-            return self._fit_on_halves(fold, split, booster.rounds(last))
-        info: FitInfo = {}
-        if holdout := self._usable_holdout(fold.train, HOLDOUT_SHARES):
-            model, stopper, info = self._stop(fold, holdout)
-            if not (on_cpu or self.forward):
-                return self._predict(model, fold, info, stopper.start + info["rounds"])
-        # The holdout has only set the number of rounds, and the fold learns from all its rows.
-        model = self._new_model(replace(fold, upstream=[info])).fit(fold, self._fit_params(fold))
-        return self._predict(model, fold, info)
-
-    def _fit_on_halves(self, fold: Fold, split: StoppingSplit, most_rounds: int) -> FoldResult:
-        """Stop on both halves of the validation rows. Each is predicted at the other's round."""
-        # A half with one class cannot pick a round. Training rows pick one in its place, since the
-        # other half must not be predicted at its own pick.
-        fixed = {}
-        if unusable := [k for k, rows in enumerate(split.sets) if not self._can_judge(rows)]:
-            holdout = self._usable_holdout(fold.train, HOLDOUT_SHARES[1:])
-            rounds = self._stop(fold, holdout)[2]["rounds"] if holdout else most_rounds
-            fixed = dict.fromkeys(unusable, rounds)
-        model, stopper, info = self._stop(fold, split, fixed)
-        picks = [stopper.start + rounds for rounds in stopper.best[::-1]]
-        halves = list(zip(split.sets, picks, strict=True))
-        return self._predict(model, fold, info, stopper.start + info["rounds"], halves)
-
-    def _stop(
-        self, fold: Fold, split: StoppingSplit, fixed: Mapping[int, int] | None = None
-    ) -> tuple[EstimatorWrapper, Stopper, FitInfo]:
-        """Fit with early stopping. Also return what a refit needs to know."""
-        booster, last = self._stopped_booster, last_step(self.spec.estimator)
-        assert booster is not None
-        assert self.spec.patience is not None
-        sizes = [len(r) if self.weights is None else self.weights[r].sum() for r in split.sets]
-        options = booster.stopper_options(last, by_own_names(self.spec.fit_params))
-        stopper = Stopper(self.spec.patience, sizes, fixed=fixed, **options)
-        fold = replace(fold, train=split.train)
-        model = self._new_model(fold, split.sets, stopper).fit(fold, self._fit_params(fold))
-        return model, stopper, {"rounds": stopper.best_overall(), **booster.info(model.last)}
-
-    def _hold_out(self, train: Rows, share: float) -> StoppingSplit:
-        return hold_out(train, share, self.groups, forward=self.forward, times=self.times)
-
-    def _usable_holdout(self, train: Rows, shares: Sequence[float]) -> StoppingSplit | None:
-        """The first holdout that can judge a fit, and that leaves something to learn."""
-        for share in shares:
-            watch = self._hold_out(train, share)
-            learnable = len(watch.train) > 0 and not self._is_constant(watch.train)
-            if learnable and self._can_judge(watch.sets[0]):
-                return watch
+    def _fit_with_early_stopping(self, fold: Fold) -> FoldResult | None:
+        """The result, or None if the fold is not stopped early. Only `PreparedBooster` stops."""
         return None
 
-    def _can_judge(self, rows: Rows) -> bool:
-        """Whether a loss on some rows says anything, which it does not on a single class."""
-        if self.target.task == "regression" and not self._response.classifies:
-            return True
-        y = self.target.y[rows if self.weights is None else rows[self.weights[rows] > 0]]
-        return bool((y != y[:1]).any())
+    def _new_model(self, fold: Fold) -> "EstimatorWrapper":
+        return EstimatorWrapper(self._clone(fold), self._target_without_labels())
 
-    def _is_constant(self, train: Rows) -> bool:
-        """Whether a fit on ``train`` sees a single value of the target."""
-        y = self.target.y[train]
-        if np.ptp(y) == 0 and self.extra is not None:
-            y = np.concatenate([y, self._extra_for(train)[1]])
-        return bool(np.ptp(y) == 0)
+    def _clone(self, fold: Fold) -> BaseEstimator:
+        """An unfitted copy of the estimator, with the fold's seed and thread count."""
+        estimator = clone(self.spec.estimator)
+        introspection.configure(estimator, fold.seed, fold.repeat, fold.n_threads)
+        return estimator
 
-    def _constant_result(self, fold: Fold) -> FoldResult:
-        value = self._scaled(self.target.y[fold.train[:1]])[0]
-        row, kind, threshold = self._response.constant(value)
-        model = ConstantModel(row)
-        test = row[:0] if fold.X_test is None else model(fold.X_test)
-        return FoldResult(
-            np.repeat(row, len(fold.valid), axis=0), test, kind, threshold, model=model
-        )
-
-    def _predict(
-        self,
-        model: EstimatorWrapper,
-        fold: Fold,
-        info: FitInfo | None = None,
-        rounds: int | None = None,
-        halves: Sequence[tuple[Rows, int]] = (),
-    ) -> FoldResult:
-        """Predict at ``rounds``, but any ``halves`` of the validation rows at their own."""
-        outputs = [model.predict(self.take(rows), at) for rows, at in halves]
-        if len(fold.valid) and not halves:
-            outputs.append(model.predict(fold.X_valid, rounds))
-        if fold.X_test is not None:
-            outputs.append(model.predict(fold.X_test, rounds))
-        if not outputs:
-            # A refit that is only kept for later rows predicts one, to show its kind of output.
-            outputs.append(model.predict(self.take(fold.train[:1]), None))
-
-        first, kind, threshold = outputs[0]
-        valid = np.empty((len(fold.valid), *first.shape[1:]), first.dtype)
-        for (rows, _), (values, _, _) in zip(halves, outputs, strict=False):
-            valid[np.isin(fold.valid, rows)] = values
-        if not halves:
-            valid[:] = first[: len(valid)]
-        test = first[:0] if fold.X_test is None else outputs[-1][0]
-        return FoldResult(
-            valid, test, kind, threshold, info or {}, model=FittedEstimator(model, rounds)
-        )
-
-    def _subset(self, rows: Rows) -> Subset:
-        X, y, weights = super().training_data(rows)
-        return Subset(X, self._scaled(y), weights)
-
-    def _scaled(self, y: Array) -> Array:
-        return np.log1p(y) if self.log else y
-
-    def _extra_for(self, train: Rows) -> tuple[Table, Array]:
-        assert self.extra is not None
-        X, y = self.extra
-        usable = usable_with(train, self.extra_ties, len(y))
-        return (X, y) if usable.all() else (take(X, np.flatnonzero(usable)), y[usable])
+    def _target_without_labels(self) -> Target:
+        """The target as a model holds it, since a model may be kept and saved."""
+        return replace(self.target, y=self.target.y[:0].copy())
 
     def _fit_params(self, fold: Fold) -> dict[str, Any]:
         names = (name for name in self.spec.fit_params if name != "sample_weight")
@@ -659,6 +181,301 @@ class PreparedEstimator(Prepared):
         # A booster is a warm start, which must stay fitted.
         return copy.deepcopy(value) if booster_for(value) else clone(value)
 
+    def _predict(
+        self,
+        model: "EstimatorWrapper",
+        fold: Fold,
+        *,
+        info: FitInfo | None = None,
+        rounds: int | None = None,
+        valid: "Output | None" = None,
+    ) -> FoldResult:
+        """Predict the test rows, and the validation rows unless ``valid`` has their predictions."""
+        if valid is None and len(fold.valid):
+            valid = model.predict(fold.X_valid, rounds)
+        test = None if fold.X_test is None else model.predict(fold.X_test, rounds)
+        # A refit that is only kept for later rows predicts one row, to show its kind of output.
+        example = valid or test or model.predict(self.take(fold.train[:1]), None)
+        no_rows = example.values[:0]
+        return FoldResult(
+            valid=no_rows if valid is None else valid.values.copy(),
+            test=no_rows if test is None else test.values,
+            kind=example.kind,
+            threshold=example.threshold,
+            info=info or {},
+            model=FittedEstimator(model, rounds),
+        )
+
+    def _is_constant(self, train: Rows) -> bool:
+        """Whether a fit on ``train`` sees a single value of the target."""
+        y = self.target.y[train]
+        if np.ptp(y) == 0 and self.extra is not None:
+            y = np.concatenate([y, self._extra_for(train)[1]])
+        return bool(np.ptp(y) == 0)
+
+    def _constant_result(self, fold: Fold) -> FoldResult:
+        value = self._scaled(self.target.y[fold.train[:1]])[0]
+        row, kind, threshold = self._response.constant(value)
+        model = ConstantModel(row)
+        valid = np.repeat(row, len(fold.valid), axis=0)
+        test = row[:0] if fold.X_test is None else model(fold.X_test)
+        return FoldResult(valid, test, kind, threshold, model=model)
+
+    def _subset(self, rows: Rows) -> Subset:
+        """Some rows without any extra rows, on the scale that the member learns."""
+        X, y, weights = super().training_data(rows)
+        return Subset(X, self._scaled(y), weights)
+
+    def _scaled(self, y: Array) -> Array:
+        return np.log1p(y) if self.log else y
+
+    def _extra_for(self, train: Rows) -> tuple[Table, Array]:
+        """The extra rows that a fit on ``train`` may learn from."""
+        assert self.extra is not None
+        X, y = self.extra
+        usable = usable_with(train, self.extra_matches, len(y))
+        if usable.all():
+            return X, y
+        return take(X, np.flatnonzero(usable)), y[usable]
+
+    @cached_property
+    def _response(self) -> "ResponseMethod":
+        return ResponseMethod.of(last_step(self.spec.estimator), self.target)
+
+    @cached_property
+    def _estimator_numerics(self) -> set[str]:
+        """The entries of `VERSIONS` that hold for every split."""
+        numerics = {"estimators"}
+        for part in iter_estimators(self.spec.estimator):
+            if booster := booster_for(part):
+                numerics.add(booster.library)
+            elif introspection.package_of(part) == "kstack":
+                numerics.add("the recipe's steps")
+        if introspection.depends_on_threads(self.spec.estimator):
+            numerics.add("boosters that depend on their threads")
+        return numerics
+
+
+class Output(NamedTuple):
+    """Predictions for some rows."""
+
+    values: Array
+    kind: Kind
+    #: Above this, a binary prediction means the positive class.
+    threshold: float = 0.5
+
+
+class EstimatorWrapper:
+    """Fits a clone of an estimator on a raw table, and reads its predictions."""
+
+    def __init__(self, estimator: BaseEstimator, target: Target) -> None:
+        self.estimator = estimator
+        #: The estimator itself, or the last step of its pipeline.
+        self.last = last_step(estimator)
+        self.target = target
+        self.response = ResponseMethod.of(self.last, target)
+        #: The steps before the last, as a pipeline whose ``predict`` returns their output.
+        self.transformers: Pipeline | None = None
+        self.preparation: Preparation | None = None
+        #: The classes that the last step knows, as it names them and as the target numbers them.
+        self.classes: Array = np.arange(0)
+        self.codes: Array = np.arange(0)
+
+    def fit(self, fold: Fold, fit_params: dict[str, Any]) -> Self:
+        """Fit on a fold's training rows."""
+        (X, y, weights), fit_params = self._last_step_inputs(fold, fit_params)
+        if not takes_raw_table(self.estimator):
+            self.preparation = learn_preparation(X, self._input_tags())
+            X = self.preparation(X)
+        if weights is not None:
+            fit_params["sample_weight"] = weights
+        self.last.fit(X, y, **fit_params)
+        self._read_classes()
+        return self
+
+    def predict(self, X: Table, rounds: int | None) -> Output:
+        """Predict a raw table. A booster predicts as it did after ``rounds``."""
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                # A copy, since an estimator may edit the table that it is given.
+                y_pred = self._call_response(self._transform(X.copy()), rounds)
+        except ValueError:
+            # Trees work in single precision, and refuse a number that overflows it.
+            clipped = clip_huge_values(X)
+            if clipped is X:
+                raise
+            y_pred = self._call_response(self._transform(clipped), rounds)
+        if len(y_pred) != X.shape[0]:
+            raise KstackError(f"It gave {len(y_pred):,} predictions for {X.shape[0]:,} rows.")
+        return self.response.read(y_pred, self.classes, self.codes)
+
+    def _last_step_inputs(
+        self, fold: Fold, fit_params: dict[str, Any]
+    ) -> tuple[Subset, dict[str, Any]]:
+        """Fit all but the last step, and return that step's data and fit parameters."""
+        X, y = fold.X, fold.y
+        if self.response.classifies:
+            y = self._encode_labels(y)
+        if is_pipeline(self.estimator):
+            stub = _LastStepStub()
+            self.transformers, prefix = _with_last_step(self.estimator, stub)
+            transformer_params, last_params = {}, {}
+            for name, value in fit_params.items():
+                if "__" in name and not name.startswith(prefix):
+                    transformer_params[name] = value
+                else:
+                    last_params[name.removeprefix(prefix)] = value
+            self.transformers.fit(X, y, **transformer_params)
+            X, y = stub.pop_data()
+            fit_params = last_params
+        weights = fit_params.pop("sample_weight", fold.sample_weight)
+        return Subset(X, y, weights), fit_params
+
+    def _encode_labels(self, y: Array) -> Array:
+        """The labels that the last step gets, for a target in the form of `Target.y`."""
+        # Sorted by label, which is the order assumed for an estimator without classes_.
+        present = np.unique(self.target.codes(y))
+        self.codes = present[self.target.labels[present].argsort()]
+        self.classes = self.target.labels[self.codes]
+        # XGBoost inside a wrapper needs 0..K-1, and scikit-learn reads float labels as regression.
+        wraps_booster = not booster_for(self.last) and any(iter_boosters(self.last))
+        if wraps_booster or self.classes.dtype.kind == "f":
+            self.classes = np.arange(len(self.codes))
+        positions = pd.Index(self.codes).get_indexer(pd.Index(self.target.codes(y)))
+        return np.asarray(self.classes[positions])
+
+    def _input_tags(self) -> InputTags:
+        has_booster = any(iter_boosters(self.last))
+        return InputTags(
+            "ordinal" if has_booster or introspection.has_trees(self.last) else "indicators",
+            gaps=introspection.allows_nan(self.last),
+            categories=getattr(self.last, "categorical_features", None) == "from_dtype",
+            plain_names=has_booster,
+        )
+
+    def _read_classes(self) -> None:
+        """Take the fitted estimator's response method, and its order of the classes."""
+        self.response = ResponseMethod.of(self.last, self.target)
+        if self.response.classifies and hasattr(self.last, "classes_"):
+            order = pd.Index(self.classes).get_indexer(pd.Index(self.last.classes_))
+            if len(order) and (order >= 0).all():
+                self.classes, self.codes = self.classes[order], self.codes[order]
+
+    def _transform(self, X: Table) -> Table:
+        """A raw table as the last step gets it."""
+        if self.transformers is not None:
+            X = self.transformers.predict(X)
+        return X if self.preparation is None else self.preparation(X)
+
+    def _call_response(self, X: Table, rounds: int | None) -> Any:
+        return getattr(self.last, self.response.method)(X)
+
+
+@dataclass(frozen=True)
+class ResponseMethod:
+    """The method with which an estimator predicts a target, and how its output is read."""
+
+    target: Target
+    method: str
+    #: Whether the estimator learns classes rather than values.
+    classifies: bool
+
+    @classmethod
+    def of(cls, estimator: object, target: Target) -> "ResponseMethod":
+        """Choose the method. An estimator that does not declare its type follows the target."""
+        declared = introspection.estimator_type(estimator)
+        if declared in ("classifier", "regressor"):
+            classifies = declared == "classifier"
+        else:
+            classifies = target.task != "regression"
+        names = _RESPONSE_METHODS if classifies else ("predict",)
+        # A wrapper may not know which of its class's methods it has until it is fitted.
+        for owner in (estimator, type(estimator)):
+            for name in names:
+                if hasattr(owner, name):
+                    return cls(target, name, classifies)
+        raise KstackError(
+            f"{type(estimator).__name__} cannot predict. End the member with an estimator "
+            f"that has one of {some(_RESPONSE_METHODS)}."
+        )
+
+    def expected_kind(self) -> Kind:
+        """The kind of its predictions, unless its output shows otherwise."""
+        if self.target.task == "regression":
+            return "value"
+        if self.method == "decision_function" or not self.classifies:
+            return "margin"
+        return "probability" if self.method == "predict_proba" else "label"
+
+    def constant(self, y: float) -> Output:
+        """One row of predictions, for a fold whose target is ``y`` in every row."""
+        kind = self.expected_kind()
+        if self.target.task == "regression" or not self.classifies:
+            return Output(np.array([y], np.float64), kind)
+        row = np.eye(len(self.target.labels))[[int(y)]]
+        return self._class_output(2 * row - 1 if kind == "margin" else row, kind)
+
+    def read(self, y_pred: ArrayLike, classes: Array, codes: Rows) -> Output:
+        """Turn what the method returned into predictions.
+
+        ``classes`` is the estimator's classes in its order, and ``codes`` their positions among
+        the target's classes.
+        """
+        raw = np.asarray(y_pred)
+        if raw.ndim == 2 and raw.shape[1] == 1:
+            raw = raw[:, 0]
+        if not self.classifies:
+            if raw.ndim != 1:
+                raise KstackError(f"It predicts shape {raw.shape}, not one number for each row.")
+            return Output(_finite_floats(raw), self.expected_kind())
+        if self.method == "predict" and self.target.task == "binary" and raw.dtype.kind == "f":
+            # An untagged object that predicts floats gives a score on the scale of the labels.
+            middle = float(np.mean(classes)) if classes.dtype.kind in "iu" else 0.5
+            scores = _finite_floats(raw)
+            descending = codes[classes.argmax()] < codes[classes.argmin()]
+            return Output(2 * middle - scores if descending else scores, "margin", middle)
+        by_class, kind = self._by_class(raw, classes, codes)
+        if self.target.task == "regression":
+            # A classifier of an ordinal target predicts its expected value.
+            if kind == "margin":
+                by_class = np.eye(by_class.shape[1])[by_class.argmax(axis=1)]
+            return Output(by_class @ self.target.values, "value")
+        return self._class_output(by_class, kind)
+
+    def _by_class(self, raw: Array, classes: Array, codes: Rows) -> tuple[Array, Kind]:
+        """A column for each of the target's classes, and the kind of those columns."""
+        kind: Kind
+        if self.method == "predict":
+            positions = pd.Index(classes).get_indexer(pd.Index(raw))
+            if (positions < 0).any():
+                raise KstackError(
+                    f"It predicts {some(raw[positions < 0], 3)}, which are not among the labels."
+                )
+            raw, kind = np.eye(len(classes))[positions], "label"
+        else:
+            raw = _finite_floats(raw)
+            # With a custom objective, a booster's predict_proba returns raw scores.
+            bounded = self.method == "predict_proba" and ((raw > -1e-6) & (raw < 1 + 1e-6)).all()
+            kind = "probability" if bounded else "margin"
+            if raw.ndim == 1 and len(classes) > 1:
+                raw = np.column_stack([1 - raw if bounded else -raw, raw])
+        raw = raw.reshape(len(raw), -1)
+        if raw.shape[1] != len(classes):
+            raise KstackError(
+                f"Its {self.method} gives {raw.shape[1]} columns for {len(classes)} classes. "
+                "It must give one for each class."
+            )
+        # A class that the fold lacks has no probability, and a margin below all the others.
+        by_class = np.zeros((len(raw), len(self.target.labels)), raw.dtype)
+        if kind == "margin":
+            by_class += raw.min(axis=1, keepdims=True) - 1
+        by_class[:, codes] = raw
+        return by_class, kind
+
+    def _class_output(self, by_class: Array, kind: Kind) -> Output:
+        values = by_class[:, 1] if self.target.task == "binary" else by_class
+        return Output(values, kind, threshold=0.0 if kind == "margin" else 0.5)
+
 
 @dataclass(frozen=True)
 class FittedEstimator:
@@ -669,7 +486,7 @@ class FittedEstimator:
 
     def __call__(self, X: Table) -> Array:
         with introspection.holding_global_threads(self.wrapper.estimator):
-            return self.wrapper.predict(X, self.rounds)[0]
+            return self.wrapper.predict(X, self.rounds).values
 
 
 @dataclass(frozen=True)
@@ -682,11 +499,53 @@ class ConstantModel:
         return np.repeat(self.row, X.shape[0], axis=0)
 
 
-def by_own_names(fit_params: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Fit parameters, by their names within a pipeline's steps."""
+def without_step_prefixes(fit_params: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Fit parameters, with each ``step__name`` shortened to ``name``."""
     return {name.rpartition("__")[2]: value for name, value in (fit_params or {}).items()}
 
 
-def is_per_row(value: Any, n_rows: int) -> bool:
+def is_per_row(value: object, n_rows: int) -> bool:
     """Whether a fit parameter holds one entry for each training row."""
     return isinstance(value, list | np.ndarray | pd.Series | pd.DataFrame) and len(value) == n_rows
+
+
+class _LastStepStub(BaseEstimator):  # type: ignore[misc]
+    """Takes the place of a pipeline's last step, and hands back whatever reaches it.
+
+    That way the pipeline itself runs its other steps, resamplers included, and the last step
+    can be fitted separately, with eval sets that went through those steps.
+    """
+
+    def fit(self, X: Table, y: ArrayLike) -> Self:
+        self.reached_ = X, np.asarray(y)
+        return self
+
+    def predict(self, X: Table) -> Table:
+        return X
+
+    def pop_data(self) -> tuple[Table, Array]:
+        """Return what ``fit`` was given and forget it, since the pipeline may be kept."""
+        data = self.reached_
+        self.reached_ = None, np.arange(0)
+        return data
+
+
+def _with_last_step(pipeline: Pipeline, step: BaseEstimator) -> tuple[Pipeline, str]:
+    """A shallow copy that ends in ``step``, and the prefix of that step's fit parameters."""
+    name, last = pipeline.steps[-1]
+    prefix = ""
+    if is_pipeline(last):
+        step, prefix = _with_last_step(last, step)
+    copied = copy.copy(pipeline)
+    copied.steps = [*pipeline.steps[:-1], (name, step)]
+    return copied, f"{name}__{prefix}"
+
+
+def _finite_floats(raw: Array) -> Array:
+    values = raw if raw.dtype == np.float32 else raw.astype(np.float64)
+    if not np.isfinite(values).all():
+        raise KstackError(
+            f"{np.mean(~np.isfinite(values)):.0%} of its predictions are NaN or infinite. "
+            "Check its features and parameters."
+        )
+    return values

@@ -1,4 +1,8 @@
-"""A member's extra rows, and which of them a fold must go without."""
+"""Which of a member's extra rows would leak a fold's validation rows, and must be left out.
+
+Extra rows are matched to training rows once: as copies, by group, or by time. A fold then uses
+only those whose matches are all in its training part.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,33 +21,33 @@ from kstack.exceptions import KstackError
 from kstack.members.preprocessing import holds_collections, number_reader
 
 #: Values that more training rows than this have in common describe a kind of row, not one row.
-_MOST_TWINS = 10
+_MAX_DUPLICATES = 10
 #: Columns form a key if at most this share of the training rows repeat another's values in them.
-_REPEATS_IN_A_KEY = 0.05
-_MOST_KEYS = 5
+_MAX_REPEATS_IN_KEY = 0.05
+_MAX_KEYS = 5
 
-#: A code for each training row, and one for each extra row. An extra row is tied to the training
-#: rows that have its code, and to none if that is -1.
-Ties = tuple[Rows, Rows]
+#: A code for each training row, and one for each extra row. An extra row matches the training
+#: rows that have its code, and none if that is -1.
+Matches = tuple[Rows, Rows]
 
 
-def usable_with(train: Rows, ties: Sequence[Ties], n_extra: int) -> Array:
-    """A mask of the extra rows that are tied to no training row outside ``train``."""
+def usable_with(train: Rows, matches: Sequence[Matches], n_extra: int) -> Array:
+    """A mask of the extra rows that match no training row outside ``train``."""
     usable = np.ones(n_extra, bool)
-    for codes, extra_codes in ties:
+    for codes, extra_codes in matches:
         usable &= ~np.isin(extra_codes, np.delete(codes, train))
     return usable
 
 
-def find_copies(
+def match_copies(
     X: Table, extra: Table, features: Table, extra_features: Table, types: ColumnTypes
-) -> list[Ties]:
-    """Tie the extra rows to the training rows that they repeat.
+) -> list[Matches]:
+    """Match the extra rows to the training rows that they repeat.
 
     Rows are compared on all the columns that ``X`` and ``extra`` share. Some of those may differ
     in a copy, as a row number or a frequency encoding does, so rows are also compared on smaller
     keys, such as the ``features`` that a member sees. Labels take no part, or a row's own label
-    would sway its prediction.
+    would affect its prediction.
     """
     n_rows = X.shape[0]
     by_features, keys = _row_hashes(features, extra_features, types)
@@ -51,53 +55,57 @@ def find_copies(
     if X is features or not (by_name or extra.shape[1] == X.shape[1]):
         by_all = by_features
     else:
-        extra = extra if by_name else align(extra, X, types, "extra_rows")
+        if not by_name:
+            extra = align(extra, X, types, "extra_rows")
         by_all, more_keys = _row_hashes(X, extra, types)
         keys += more_keys
-    ties = [_equal_rows(by_all, n_rows)]
+    matches = [_equal_rows(by_all, n_rows)]
+    # Add the one key that finds the most copies beyond those.
     best, best_gain = None, 0.0
     for key in (by_features, *keys):
-        if (repeats := _share_repeated(key[:n_rows])) > _REPEATS_IN_A_KEY:
+        if (repeats := _share_repeated(key[:n_rows])) > _MAX_REPEATS_IN_KEY:
             continue
         by_key = _equal_rows(key, n_rows)
         # Distinct rows coincide on a key about as often as the training rows do.
-        gain = _share_tied(by_key) - _share_tied(ties[0]) - 3 * repeats
+        gain = _share_matched(by_key) - _share_matched(matches[0]) - 3 * repeats
         if gain > best_gain:
             best, best_gain = by_key, gain
     if best is not None:
-        ties.append(best)
-    return [tie for tie in ties if _share_tied(tie)]
+        matches.append(best)
+    return [match for match in matches if _share_matched(match)]
 
 
-def find_contemporaries(time: pd.Series, column: pd.Series) -> list[Ties]:
-    """Tie each extra row to the training rows of its time, or else of the next or the last one."""
+def match_by_time(time: pd.Series, column: pd.Series) -> list[Matches]:
+    """Match each extra row to the training rows of its time, or else of the next or last time."""
     ranks = time_ranks(pd.concat([time, column], ignore_index=True))
     distinct, codes = np.unique(ranks[: len(time)], return_inverse=True)
     return [(codes, distinct.searchsorted(ranks[len(time) :]).clip(max=len(distinct) - 1))]
 
 
-def find_group_members(groups: Rows, names: pd.Index, column: pd.Series) -> list[Ties]:
-    """Tie the extra rows to the training rows of the groups that ``column`` puts them in."""
+def match_by_group(groups: Rows, names: pd.Index, column: pd.Series) -> list[Matches]:
+    """Match the extra rows to the training rows of the groups that ``column`` puts them in."""
     texts = texts_of(names)
     codes = recode(column, texts.unique())
-    return [(texts.unique().get_indexer(texts)[groups], codes)] if (codes >= 0).any() else []
+    if not (codes >= 0).any():
+        return []
+    return [(texts.unique().get_indexer(texts)[groups], codes)]
 
 
 def _share_repeated(hashes: Array) -> float:
     return 1 - len(pd.unique(hashes)) / len(hashes)
 
 
-def _share_tied(ties: Ties) -> float:
-    return float(np.mean(ties[1] >= 0))
+def _share_matched(matches: Matches) -> float:
+    return float(np.mean(matches[1] >= 0))
 
 
-def _equal_rows(hashes: Array, n_rows: int) -> Ties:
+def _equal_rows(hashes: Array, n_rows: int) -> Matches:
     codes, distinct = pd.factorize(hashes[:n_rows])
     extra_codes = pd.Index(distinct).get_indexer(pd.Index(hashes[n_rows:]))
     counts = np.bincount(codes)
     extra_counts = np.bincount(extra_codes + 1, minlength=len(counts) + 1)[1:]
-    if not np.array_equal(counts, extra_counts):  # Or else it repeats the whole table.
-        extra_codes[counts[extra_codes] > _MOST_TWINS] = -1
+    if not np.array_equal(counts, extra_counts):  # If equal, they repeat the whole table.
+        extra_codes[counts[extra_codes] > _MAX_DUPLICATES] = -1
     return codes, extra_codes
 
 
@@ -112,10 +120,10 @@ def _row_hashes(X: Table, extra: Table, types: ColumnTypes) -> tuple[Array, list
     keys: list[Array] = []
     for values in _column_hashes(pd.DataFrame(X), pd.DataFrame(extra), types):
         hashes = hash_array(hashes + values)
-        if len(keys) < _MOST_KEYS:
+        if len(keys) < _MAX_KEYS:
             has_two_columns = key is not empty
             key = hash_array(key + values)
-            if has_two_columns and _share_repeated(key[: len(X)]) <= _REPEATS_IN_A_KEY:
+            if has_two_columns and _share_repeated(key[: len(X)]) <= _MAX_REPEATS_IN_KEY:
                 keys.append(key)
                 key = empty
     return hashes, keys

@@ -1,12 +1,13 @@
-"""Looking inside an estimator: its steps, its parameters, its seeds, threads and devices."""
+"""Looking inside an estimator: its parameters and steps, its seeds, threads, GPUs and cost."""
 
 import copy
 import inspect
 import re
-from collections.abc import Hashable, Iterator
+import sys
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
-from math import log2
+from math import fsum, log2, sqrt
 from numbers import Integral
 from threading import Condition
 from typing import Any
@@ -14,18 +15,62 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.utils import get_tags
+from sklearn.utils import Tags, get_tags
 
+from kstack._compat import ESTIMATOR_TYPE, SKLEARN_SETTINGS
 from kstack.members.boosters import Booster
 
 BOOSTERS = ("xgboost", "lightgbm", "catboost")
-#: Settings that live outside an estimator's parameters, and that a copy must keep.
-_SETTINGS = ("_sklearn_output_config", "_metadata_request")
 _SEED = re.compile("seed|random_state")
+#: The parameters in which an estimator that is not a booster takes its seed, and its device.
+_SEED_NAMES = ("random_state", "seed", "random_seed")
+_DEVICE_NAMES = ("device", "device_name", "accelerator")
+
+# Classes, as `imported_classes` takes them.
+_FORESTS = (
+    "sklearn.ensemble.RandomForestClassifier",
+    "sklearn.ensemble.RandomForestRegressor",
+    "sklearn.ensemble.ExtraTreesClassifier",
+    "sklearn.ensemble.ExtraTreesRegressor",
+    "sklearn.ensemble.RandomTreesEmbedding",
+)
+_HISTOGRAM_BOOSTING = (
+    "sklearn.ensemble.HistGradientBoostingClassifier",
+    "sklearn.ensemble.HistGradientBoostingRegressor",
+)
+_TREES = (
+    *_FORESTS,
+    *_HISTOGRAM_BOOSTING,
+    "sklearn.ensemble.GradientBoostingClassifier",
+    "sklearn.ensemble.GradientBoostingRegressor",
+    "sklearn.tree.*",
+)
+#: Their ``n_jobs`` is a number of threads.
+_THREADED = (*_FORESTS, "sklearn.neighbors.*")
+#: These spend their time outside the GIL and keep no global state. Not among them: libsvm and
+#: liblinear, which share one random generator, and estimators that loop in Python.
+_THREAD_SAFE = (
+    *_THREADED,
+    *_HISTOGRAM_BOOSTING,
+    "sklearn.compose.*",
+    "sklearn.dummy.DummyClassifier",
+    "sklearn.dummy.DummyRegressor",
+    "sklearn.impute.MissingIndicator",
+    "sklearn.impute.SimpleImputer",
+    "sklearn.linear_model.*",
+    "sklearn.naive_bayes.*",
+    "sklearn.pipeline.*",
+    "sklearn.preprocessing.*",
+    "sklearn.tree.*",
+)
+_KERNEL_MACHINES = ("sklearn.svm.*", "sklearn.kernel_ridge.KernelRidge")
+
+
+# Parameters and copies.
 
 
 def clone(value: Any) -> Any:
-    """An unfitted copy.
+    """An unfitted copy of an estimator, or a deep copy of any other value.
 
     ``sklearn.clone`` would do, but it fails on CatBoost with a list parameter and silently drops
     the ``**kwargs`` of a user's class.
@@ -40,44 +85,34 @@ def clone(value: Any) -> Any:
     if params is None:
         return copy.deepcopy(value)
     params = clone(params)
-    made = type(value)(**params)
-    if _inherits_get_params(value) and any(getattr(made, k) is not v for k, v in params.items()):
-        # Its constructor reworks its arguments, and would now have done so twice.
+    cloned = type(value)(**params)
+    if _inherits_get_params(value) and any(getattr(cloned, k) is not v for k, v in params.items()):
+        # Its constructor transforms its arguments, and would now have done so twice.
         return copy.deepcopy(value)
-    for name in _SETTINGS:
+    for name in SKLEARN_SETTINGS:
         if hasattr(value, name):
-            setattr(made, name, copy.deepcopy(getattr(value, name)))
-    return made
+            setattr(cloned, name, copy.deepcopy(getattr(value, name)))
+    return cloned
 
 
-def parameters(value: Any) -> dict[str, Any] | None:
-    """The arguments that would build ``value`` again, or None if it does not tell them all."""
+def parameters(value: BaseEstimator) -> dict[str, Any] | None:
+    """The arguments that would build ``value`` again, or None if ``get_params`` lacks some."""
     if isinstance(value, type) or not hasattr(value, "get_params"):
         return None
     if _inherits_get_params(value) and type(value).__init__ is not object.__init__:
-        taken = inspect.signature(value.__init__).parameters.values()
-        if any(one.kind is one.VAR_KEYWORD or not hasattr(value, one.name) for one in taken):
-            return None
+        for argument in inspect.signature(value.__init__).parameters.values():
+            if argument.kind is argument.VAR_KEYWORD or not hasattr(value, argument.name):
+                return None
     return dict(value.get_params(deep=False))
 
 
-def iter_estimators(value: Any) -> Iterator[Any]:
-    """An estimator and every estimator or splitter inside it, less those that are frozen."""
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from iter_estimators(item)
-    elif _is_part(value) and not (_clones_itself(value) and value.__sklearn_clone__() is value):
-        yield value
-        # A booster holds no other estimator, and takes a millisecond to list its parameters.
-        params = {} if package_of(value) in BOOSTERS else parameters(value)
-        yield from iter_estimators(getattr(value, "__dict__", {}) if params is None else params)
-
-
-def describe(value: Any) -> Any:
-    """An estimator's class and parameters as plain JSON values, less its seeds and any data."""
+def describe(value: object) -> Any:
+    """An estimator's class and parameters as plain JSON values, without seeds or data."""
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, str | int | None) or (isinstance(value, float) and np.isfinite(value)):
+    if isinstance(value, float):
+        return value if np.isfinite(value) else str(value)
+    if isinstance(value, str | int | None):
         return value
     if isinstance(value, list | tuple) and len(value) <= 100:
         return [describe(item) for item in value]
@@ -86,68 +121,186 @@ def describe(value: Any) -> Any:
         return {name: describe(item) for name, item in given.items() if not _SEED.search(name)}
     if (params := parameters(value)) is not None:
         return {"class": type(value).__name__, "parameters": describe(params)}
-    if _is_part(value):
+    if _is_estimator_or_splitter(value):
         return {"class": type(value).__name__}
-    return (
-        str(value) if isinstance(value, float) else getattr(value, "__name__", type(value).__name__)
-    )
+    return getattr(value, "__name__", type(value).__name__)
 
 
-def booster_for(estimator: Any) -> Booster | None:
-    """The adapter for an estimator from one of the three libraries, or for a subclass of one."""
-    for cls in type(estimator).__mro__:
-        if (library := cls.__module__.partition(".")[0]) in BOOSTERS:
-            adapter: Booster = import_module(f"kstack.members.boosters.{library}").ADAPTER
-            return adapter
-    return None
+def _inherits_get_params(value: object) -> bool:
+    return getattr(type(value), "get_params", None) is BaseEstimator.get_params
 
 
-def package_of(value: Any) -> str:
-    """The top-level package that defines a value's class."""
-    return type(value).__module__.partition(".")[0]
+def _clones_itself(value: object) -> bool:
+    method = getattr(type(value), "__sklearn_clone__", None)
+    return method is not None and method is not BaseEstimator.__sklearn_clone__
 
 
-def is_pipeline(estimator: Any) -> bool:
-    """Whether this is a pipeline that does no more than chain its steps."""
-    return isinstance(estimator, Pipeline) and package_of(estimator) in ("sklearn", "imblearn")
+# Steps and nested estimators.
 
 
-def last_step(estimator: Any) -> Any:
+def iter_estimators(value: object) -> Iterator[BaseEstimator]:
+    """An estimator and every estimator or splitter inside it, except those that are frozen."""
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
+            yield from iter_estimators(item)
+    elif _is_estimator_or_splitter(value) and not _is_frozen(value):
+        yield value
+        # A booster holds no other estimator, and takes a millisecond to list its parameters.
+        params = {} if package_of(value) in BOOSTERS else parameters(value)
+        yield from iter_estimators(getattr(value, "__dict__", {}) if params is None else params)
+
+
+def iter_boosters(estimator: object) -> Iterator[tuple[Booster, BaseEstimator]]:
+    """The adapter and the estimator, for each booster among `iter_estimators`."""
+    for part in iter_estimators(estimator):
+        if booster := booster_for(part):
+            yield booster, part
+
+
+def last_step(estimator: BaseEstimator) -> BaseEstimator:
     """The estimator that predicts, however many pipelines deep."""
     return last_step(estimator.steps[-1][1]) if is_pipeline(estimator) else estimator
 
 
-def estimator_type(estimator: Any) -> str | None:
-    """Whether it is a "classifier" or a "regressor", where the estimator says."""
+def is_pipeline(estimator: object) -> bool:
+    """Whether this is a pipeline that only chains its steps. A user's subclass may do more."""
+    return isinstance(estimator, Pipeline) and package_of(estimator) in ("sklearn", "imblearn")
+
+
+def takes_raw_table(estimator: object) -> bool:
+    """Whether a pipeline, perhaps inside a wrapper, does the estimator's preprocessing."""
+    return any(isinstance(part, Pipeline) for part in iter_estimators(estimator))
+
+
+def _is_estimator_or_splitter(value: object) -> bool:
+    return not isinstance(value, type) and (hasattr(value, "fit") or hasattr(value, "get_n_splits"))
+
+
+def _is_frozen(estimator: BaseEstimator) -> bool:
+    return _clones_itself(estimator) and estimator.__sklearn_clone__() is estimator
+
+
+# Classes and tags.
+
+
+def imported_classes(paths: Iterable[str]) -> tuple[type, ...]:
+    """The classes at some public paths, where ``module.*`` stands for all that a module exports.
+
+    This imports nothing. A module that has not been imported is left out, since there can be no
+    instance of its classes.
+    """
+    found = []
+    for path in paths:
+        module_name, _, name = path.rpartition(".")
+        if module := sys.modules.get(module_name):
+            names = getattr(module, "__all__", ()) if name == "*" else [name]
+            found += [getattr(module, name, None) for name in names]
+    return tuple(cls for cls in found if isinstance(cls, type))
+
+
+def booster_for(estimator: object) -> Booster | None:
+    """The adapter for an object from one of the three libraries, or of a subclass of theirs."""
+    for package in _packages_of_bases(estimator):
+        if package in BOOSTERS:
+            adapter: Booster = import_module(f"kstack.members.boosters.{package}").ADAPTER
+            return adapter
+    return None
+
+
+def package_of(value: object) -> str:
+    """The top-level package that defines a value's class."""
+    return type(value).__module__.partition(".")[0]
+
+
+def has_trees(estimator: object) -> bool:
+    """Whether the estimator is, or holds, one of scikit-learn's tree models."""
+    return any(_is_exactly(part, _TREES) for part in iter_estimators(estimator))
+
+
+def estimator_type(estimator: object) -> str | None:
+    """Whether it is a "classifier" or a "regressor", if the estimator declares that."""
     tags = _tags(estimator)
-    role: str | None = (tags and tags.estimator_type) or getattr(estimator, "_estimator_type", None)
-    return role
+    if tags and tags.estimator_type:
+        return str(tags.estimator_type)
+    return getattr(estimator, ESTIMATOR_TYPE, None)
 
 
-def allows_nan(estimator: Any) -> bool:
-    """Whether the estimator says that it accepts NaN."""
+def allows_nan(estimator: object) -> bool:
+    """Whether the estimator declares that it accepts NaN."""
     tags = _tags(estimator)
     return bool(tags and tags.input_tags.allow_nan)
 
 
-def _tags(estimator: Any) -> Any:
+def _is_exactly(value: object, paths: Iterable[str]) -> bool:
+    """Like ``isinstance``, but false for a user's subclass, whose code may do anything."""
+    return type(value) in imported_classes(paths)
+
+
+def _packages_of_bases(value: object) -> list[str]:
+    return [cls.__module__.partition(".")[0] for cls in type(value).__mro__]
+
+
+def _tags(estimator: object) -> Tags | None:
     try:
         return get_tags(estimator) if hasattr(estimator, "__sklearn_tags__") else None
     except AttributeError:  # A mixin without BaseEstimator, or a wrapper around a plain object.
         return None
 
 
-def _is_part(value: Any) -> bool:
-    return not isinstance(value, type) and (hasattr(value, "fit") or hasattr(value, "get_n_splits"))
+# Seeds.
 
 
-def _inherits_get_params(value: Any) -> bool:
-    return getattr(type(value), "get_params", None) is BaseEstimator.get_params
+def configure(estimator: object, seed: int, repeat: int, threads: int) -> None:
+    """Seed a clone, silence it, and limit it to its share of the cores."""
+    for part, name, value in plan_seeds(estimator, seed, repeat):
+        if booster_for(part):
+            part.set_params(**{name: value})
+        else:
+            setattr(part, name, value)
+    for part in iter_estimators(estimator):
+        if booster := booster_for(part):
+            booster.configure(part, threads)
+        elif hasattr(part, "n_jobs") and _is_exactly(part, _THREADED):
+            part.n_jobs = threads
+        elif isinstance(getattr(part, "n_jobs", None), Integral):
+            # A wrapper's workers would multiply with the threads of what it wraps.
+            is_wrapper = len(list(iter_estimators(part))) > 1
+            part.n_jobs = 1 if is_wrapper else threads
 
 
-def _clones_itself(value: Any) -> bool:
-    method = getattr(type(value), "__sklearn_clone__", None)
-    return method is not None and method is not BaseEstimator.__sklearn_clone__
+def plan_seeds(estimator: object, seed: int, repeat: int) -> list[tuple[BaseEstimator, str, int]]:
+    """Each (estimator, parameter, value) to set for repeat ``repeat`` of ``Model(seeds=)``."""
+    plan = []
+    for part in iter_estimators(estimator):
+        if booster := booster_for(part):
+            name, given = booster.setting(part, booster.seed_names)
+        elif name := _seed_name(part):
+            given = getattr(part, name)
+        else:
+            continue
+        # A string is scikit-learn's mark of a deprecated parameter that was left unset.
+        if given is None or isinstance(given, str) or repeat:
+            first_seed = int(given) if isinstance(given, Integral) else seed
+            plan.append((part, name, first_seed + repeat))
+        if booster and repeat:
+            others = booster.other_seeds(part)
+            plan += [(part, other, value + repeat) for other, value in others.items()]
+    return plan
+
+
+def _seed_name(estimator: object) -> str:
+    """The parameter that takes its seed, or an empty string."""
+    # Splitters, and TargetEncoder through its splitter, refuse a seed when they do not shuffle.
+    if getattr(estimator, "shuffle", True) is False and not hasattr(estimator, "predict"):
+        return ""
+    for name in _SEED_NAMES:
+        if hasattr(estimator, name) and not callable(getattr(estimator, name)):
+            return name
+    return ""
+
+
+# Threads.
 
 
 class SharedLock:
@@ -173,113 +326,39 @@ class SharedLock:
                 self._changed.notify_all()
 
 
-_THREADED = ("sklearn.ensemble._forest", "sklearn.neighbors")
-# These spend their time outside the GIL and keep no global state. Not among them: libsvm and
-# liblinear, which share one random generator, and estimators that loop in Python.
-_THREAD_SAFE = tuple(
-    f"sklearn.{module}"
-    for module in (
-        *("compose", "dummy", "ensemble._forest", "ensemble._hist", "impute._base", "linear_model"),
-        *(
-            "model_selection._split",
-            "naive_bayes",
-            "neighbors",
-            "pipeline",
-            "preprocessing",
-            "tree",
-        ),
-    )
-)
-#: Where an estimator that is not a booster names its device.
-_DEVICE_NAMES = ("device", "device_name", "accelerator")
-#: LightGBM has one thread count for the whole process, and crashes if it changes under a call.
+#: LightGBM has one thread count for the whole process, and crashes if it changes during a call.
 _GLOBAL_THREADS = SharedLock()
 
 
-def plan_seeds(estimator: Any, seed: int, repeat: int) -> list[tuple[Any, str, int]]:
-    """Which parts to seed, under which name and with what, for one of a member's seeds."""
-    plan = []
-    for part in iter_estimators(estimator):
-        if booster := booster_for(part):
-            name, own = booster.setting(part, booster.seed_names)
-        elif name := _seed_name(part):
-            own = getattr(part, name)
-        else:
-            continue
-        # A string is scikit-learn's mark of a deprecated parameter that was left unset.
-        if own is None or isinstance(own, str) or repeat:
-            plan.append((part, name, (int(own) if isinstance(own, Integral) else seed) + repeat))
-        if booster and repeat:
-            others = booster.other_seeds(part)
-            plan += [(part, other, value + repeat) for other, value in others.items()]
-    return plan
-
-
-def _seed_name(part: Any) -> str:
-    # Splitters, and TargetEncoder through its own, refuse a seed when they do not shuffle.
-    if getattr(part, "shuffle", True) is False and not hasattr(part, "predict"):
-        return ""
-    return next(
-        (
-            name
-            for name in ("random_state", "seed", "random_seed")
-            if hasattr(part, name) and not callable(getattr(part, name))
-        ),
-        "",
-    )
-
-
-def configure(estimator: Any, seed: int, repeat: int, threads: int) -> None:
-    """Seed a fresh copy, and keep it quiet and within its share of the cores."""
-    for part, name, value in plan_seeds(estimator, seed, repeat):
-        if booster_for(part):
-            part.set_params(**{name: value})
-        else:
-            setattr(part, name, value)
-    for part in iter_estimators(estimator):
-        if booster := booster_for(part):
-            booster.configure(part, threads)
-        elif type(part).__module__.startswith(_THREADED) and hasattr(part, "n_jobs"):
-            part.n_jobs = threads
-        elif isinstance(getattr(part, "n_jobs", None), Integral):
-            # A wrapper's workers would multiply with the threads of what it wraps.
-            part.n_jobs = threads if len(list(iter_estimators(part))) == 1 else 1
-
-
-def depends_on_threads(estimator: Any) -> bool:
+def depends_on_threads(estimator: object) -> bool:
     """Whether another thread count would give other predictions."""
-    return any(
-        booster.depends_on_threads(part)
-        for part in iter_estimators(estimator)
-        if (booster := booster_for(part))
-    )
+    return any(booster.depends_on_threads(part) for booster, part in iter_boosters(estimator))
 
 
-def gains_from_threads(estimator: Any) -> bool:
+def gains_from_threads(estimator: object) -> bool:
     """Whether one fit is faster on several cores."""
-    threaded = (
-        booster_for(p) or type(p).__module__.startswith(_THREADED)
-        for p in iter_estimators(estimator)
-    )
-    return any(threaded) and not depends_on_threads(estimator)
+    parts = iter_estimators(estimator)
+    threaded = any(booster_for(part) or _is_exactly(part, _THREADED) for part in parts)
+    return threaded and not depends_on_threads(estimator)
 
 
-def global_threads(estimator: Any) -> set[int]:
-    """The thread counts that an estimator's parts set for the whole process."""
-    counts = (
-        booster.global_threads(part)
-        for part in iter_estimators(estimator)
-        if (booster := booster_for(part))
-    )
+def suits_threads(estimator: object) -> bool:
+    """Whether several copies can be fitted side by side in one process."""
+    return all(map(_is_thread_safe, iter_estimators(estimator)))
+
+
+def global_threads(estimator: object) -> set[int]:
+    """The thread counts that an estimator's boosters set for the whole process."""
+    counts = (booster.global_threads(part) for booster, part in iter_boosters(estimator))
     return {count for count in counts if count is not None}
 
 
 def holding_global_threads(
-    estimator: Any, threads: int | None = None
+    estimator: object, threads: int | None = None
 ) -> AbstractContextManager[None]:
-    """A context in which no other thread changes the process's thread count to another.
+    """A context in which no other thread changes the process's thread count.
 
-    The count is the estimator's own, or the ``threads`` that it is about to be configured with.
+    The count is the estimator's, or the ``threads`` that it is about to be configured with.
     """
     counts = global_threads(estimator)
     if counts and threads:
@@ -290,64 +369,63 @@ def holding_global_threads(
     return nullcontext()
 
 
-def suits_threads(estimator: Any) -> bool:
-    """Whether several copies can be fitted side by side in one process."""
-    return all(
-        package_of(part) in (*BOOSTERS, "kstack")
-        or (
-            type(part).__module__.startswith(_THREAD_SAFE)
-            and getattr(part, "solver", None) != "liblinear"
-        )
-        for part in iter_estimators(estimator)
-    )
+def _is_thread_safe(part: object) -> bool:
+    package = package_of(part)
+    is_sklearn_splitter = package == "sklearn" and hasattr(part, "get_n_splits")
+    if package in (*BOOSTERS, "kstack") or is_sklearn_splitter:
+        return True
+    return _is_exactly(part, _THREAD_SAFE) and getattr(part, "solver", None) != "liblinear"
 
 
-def gpus_of(estimator: Any, *, automatic: bool = True) -> list[int] | None:
-    """The GPUs that an estimator names; none if any will do; None if it is not set to a GPU.
+# GPUs and cost.
 
-    With ``automatic``, that includes an estimator that takes a GPU whenever there is one.
+
+def gpus_of(estimator: object, *, automatic: bool = True) -> list[int] | None:
+    """The GPUs that an estimator names; an empty list if any will do; None if it uses the CPU.
+
+    With ``automatic``, an estimator that takes a GPU whenever there is one counts as using one.
     """
-    by_part = (
-        booster.gpus(part) if (booster := booster_for(part)) else _gpus_of_part(part, automatic)
-        for part in iter_estimators(estimator)
-    )
+    by_part = (_gpus_of_part(part, automatic) for part in iter_estimators(estimator))
     named = [gpus for gpus in by_part if gpus is not None]
     return sorted({gpu for gpus in named for gpu in gpus}) if named else None
 
 
-def _gpus_of_part(part: Any, automatic: bool) -> list[int] | None:
-    if any(cls.__module__.partition(".")[0] == "cuml" for cls in type(part).__mro__):
+def guess_seconds(estimator: object, n_rows: int, n_columns: int, n_outputs: int) -> float:
+    """The order of magnitude of one fit on one core. Only the schedule depends on it."""
+    parts = iter_estimators(estimator)
+    return fsum(_seconds_of_part(part, n_rows, n_columns, n_outputs) for part in parts)
+
+
+def _gpus_of_part(part: object, automatic: bool) -> list[int] | None:
+    if booster := booster_for(part):
+        return booster.gpus(part)
+    if "cuml" in _packages_of_bases(part):
         return []
-    for device in (getattr(part, name) for name in _DEVICE_NAMES if hasattr(part, name)):
-        text = str(device).lower()
-        if re.search(r"\b(cuda|gpu)\b", text):
-            return [int(number) for number in re.findall(r"\d+", text)]
-        if automatic and text in ("auto", "none"):
+    for name in _DEVICE_NAMES:
+        device = str(getattr(part, name, "")).lower()
+        if re.search(r"\b(cuda|gpu)\b", device):
+            return [int(number) for number in re.findall(r"\d+", device)]
+        if automatic and device in ("auto", "none"):
             return []
     return None
 
 
-def guess_seconds(estimator: Any, n_rows: int, n_columns: int, n_outputs: int) -> float:
-    """The order of magnitude of one fit on one core. Only the schedule depends on it."""
-    cells, seconds = n_rows * n_columns, 0.0
-    for part in iter_estimators(estimator):
-        module = type(part).__module__
-        if booster := booster_for(part):
-            seconds += booster.rounds(part) * n_outputs * (1e-3 + 2e-9 * cells)
-        elif isinstance(trees := getattr(part, "n_estimators", None), Integral):
-            drawn = getattr(part, "max_samples", None)
-            rows = (
-                drawn
-                if isinstance(drawn, int)
-                else n_rows * (drawn if isinstance(drawn, float) else 1)
-            )
-            seconds += int(trees) * (1e-3 + 2e-8 * rows * log2(n_rows) * n_columns**0.5)
-        elif module.startswith(("sklearn.svm", "sklearn.kernel_ridge")) and hasattr(part, "kernel"):
-            seconds += 1e-9 * n_rows**2 * (n_columns + 20)
-        elif module.startswith("sklearn.gaussian_process"):
-            seconds += 1e-9 * n_rows**3
-        elif module.startswith("sklearn.neural_network"):
-            seconds += 1e-4 * n_rows
-        else:
-            seconds += 1e-7 * cells
-    return seconds
+def _seconds_of_part(part: object, n_rows: int, n_columns: int, n_outputs: int) -> float:
+    n_cells = n_rows * n_columns
+    if booster := booster_for(part):
+        return booster.rounds(part) * n_outputs * (1e-3 + 2e-9 * n_cells)
+    if isinstance(n_trees := getattr(part, "n_estimators", None), Integral):
+        n_samples: float = n_rows
+        max_samples = getattr(part, "max_samples", None)
+        if isinstance(max_samples, int):
+            n_samples = max_samples
+        elif isinstance(max_samples, float):
+            n_samples = n_rows * max_samples
+        return int(n_trees) * (1e-3 + 2e-8 * n_samples * log2(n_rows) * sqrt(n_columns))
+    if hasattr(part, "kernel") and isinstance(part, imported_classes(_KERNEL_MACHINES)):
+        return 1e-9 * n_rows**2 * (n_columns + 20)
+    if isinstance(part, imported_classes(["sklearn.gaussian_process.*"])):
+        return 1e-9 * n_rows**3
+    if isinstance(part, imported_classes(["sklearn.neural_network.*"])):
+        return 1e-4 * n_rows
+    return 1e-7 * n_cells

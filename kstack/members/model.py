@@ -1,12 +1,15 @@
 """`Model`: an estimator with the options that say how the stack fits it, and their checks."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 from sklearn.compose import TransformedTargetRegressor
 
 from kstack._typing import Array, Table
@@ -23,27 +26,35 @@ from kstack.data.tables import (
 )
 from kstack.exceptions import KstackError
 from kstack.members.base import Inputs, LevelData, Member
+from kstack.members.boosters.fitting import PreparedBooster
 from kstack.members.estimator import (
     EstimatorSpec,
     PreparedEstimator,
     ResponseMethod,
-    by_own_names,
     is_per_row,
-    takes_raw_table,
+    without_step_prefixes,
 )
 from kstack.members.extra_rows import (
-    Ties,
-    find_contemporaries,
-    find_copies,
-    find_group_members,
+    Matches,
+    match_by_group,
+    match_by_time,
+    match_copies,
     usable_with,
 )
-from kstack.members.introspection import booster_for, clone, iter_estimators, last_step, package_of
+from kstack.members.introspection import (
+    booster_for,
+    clone,
+    iter_estimators,
+    last_step,
+    package_of,
+    takes_raw_table,
+)
 from kstack.members.preprocessing import refuse_collections
 from kstack.messages import count, some
 from kstack.scoring.metrics import takes_weights
 
-_OWN_VALIDATION = ("eval_set", "eval_X", "X_val", "early_stopping_rounds")
+#: Fit parameters that are refused: eval sets, and offsets that predictions would lack.
+_EVAL_SETS = ("eval_set", "eval_X", "X_val", "early_stopping_rounds")
 _OFFSETS = ("init_score", "base_margin", "baseline")
 
 
@@ -62,8 +73,8 @@ class Model(Member):
         Its own tables, in place of the stack's. Rows join by id where the tables have the id
         column, and otherwise by position.
     extra_rows : (X, y), optional
-        Rows that join each training part with weight 1, and are never scored. A fold goes
-        without those that repeat its validation rows, or that belong to their groups.
+        Rows that join each training part with weight 1, and are never scored. A fold leaves
+        out those that repeat its validation rows, or that belong to their groups.
     seeds : int, default=1
         How many seeds to average, counting up from the estimator's own or else the stack's.
     early_stopping : int, optional
@@ -80,11 +91,11 @@ class Model(Member):
         In a pipeline, a name without ``step__`` goes to the last step.
     """
 
-    estimator: Any
+    estimator: BaseEstimator
     _: KW_ONLY
     features: Sequence[Hashable] | None = None
-    data: tuple[Any, Any] | None = field(default=None, repr=False)
-    extra_rows: tuple[Any, Any] | None = field(default=None, repr=False)
+    data: tuple[Table, Table | None] | None = field(default=None, repr=False)
+    extra_rows: tuple[Table, ArrayLike] | None = field(default=None, repr=False)
     seeds: int = 1
     early_stopping: int | None = None
     refit: bool | None = None
@@ -138,21 +149,25 @@ class Model(Member):
         spec = EstimatorSpec(clone(self.estimator), dict(self.fit_params or {}), patience_of(self))
         _check_task(spec.estimator, dataset)
         _check_fit_params(self, dataset)
-        own, own_test = (None, None) if self.data is None else dataset.own_tables(*self.data)
+        data, data_test = (None, None) if self.data is None else dataset.own_tables(*self.data)
         log = _learns_log(self, dataset)
         refit = folds.forward if self.refit is None else self.refit
 
+        prepared_class: Callable[..., PreparedEstimator] = PreparedEstimator
+        if booster := booster_for(last_step(spec.estimator)):
+            prepared_class = partial(PreparedBooster, booster=booster)
+
         prepared = []
         for number, target in enumerate(dataset.targets):
-            X = self.table(level.train, number, own)
-            X_test = None if level.test is None else self.table(level.test, number, own_test)
+            X = self.table(level.train, number, data)
+            X_test = None if level.test is None else self.table(level.test, number, data_test)
             _check_columns(self, X, level)
-            extra, ties = _extra_rows(self, level, X, own, number, log)
-            # Ties are part of the cache key, so they are left out where they change no fit.
-            if not spec.patience and not _leaves_out_rows(ties, level):
-                ties = ()
+            extra, matches = _extra_rows(self, level, like=X, data=data, number=number, log=log)
+            # Matches are part of the cache key, so they are left out where they change no fit.
+            if not spec.patience and not _leaves_out_rows(matches, level):
+                matches = ()
             prepared.append(
-                PreparedEstimator(
+                prepared_class(
                     spec=spec,
                     X=X,
                     X_test=X_test,
@@ -162,7 +177,7 @@ class Model(Member):
                     n_seeds=self.seeds,
                     refit=refit and level.predicts,
                     extra=extra,
-                    extra_ties=ties,
+                    extra_matches=matches,
                     groups=dataset.groups if spec.patience else None,
                     forward=folds.forward,
                     times=folds.times,
@@ -170,57 +185,38 @@ class Model(Member):
             )
         return prepared
 
-    def table(self, inputs: Inputs, target: int, own: Table | None = None) -> Table:
-        """The table that the model sees for one target. ``own`` is that of ``data=``."""
+    def table(self, inputs: Inputs, target: int, data: Table | None = None) -> Table:
+        """The table that the model sees for one target. ``data`` is one of ``data=``."""
         log = inputs.dataset.metric.log and self.log_target is not False
-        return inputs.table(target, log=log, features=self.features, X=own)
+        return inputs.table(target, log=log, features=self.features, X=data)
 
     def why_cannot_predict(self) -> str | None:
         return "it has its own data=" if self.data else None
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
 def patience_of(model: Model) -> int | None:
     """The patience in rounds, if the member is stopped early."""
     last = last_step(model.estimator)
     booster = booster_for(last)
-    patience = model.early_stopping or (
-        booster.patience(last, by_own_names(model.fit_params)) if booster else None
-    )
-    if patience and booster is None:
-        raise KstackError(
-            "early_stopping= is for XGBoost, LightGBM and CatBoost, bare or as a pipeline's last "
-            f"step, and this is {type(last).__name__}. Use its own options instead."
-        )
-    if patience and booster and (reason := booster.why_cannot_stop(last)):
+    if booster is None:
+        if model.early_stopping:
+            raise KstackError(
+                "early_stopping= is for XGBoost, LightGBM and CatBoost, bare or as a pipeline's "
+                f"last step, and this is {type(last).__name__}. Use its own options instead."
+            )
+        return None
+    fit_params = without_step_prefixes(model.fit_params)
+    patience = model.early_stopping or booster.patience(last, fit_params)
+    if patience and (reason := booster.why_cannot_stop(last)):
         raise KstackError(f"It cannot be stopped early. {reason}")
     return patience
 
 
-def _check_columns(model: Model, X: Table, level: LevelData) -> None:
-    if X.shape[1] == 0:
-        raise KstackError("It has no features: the table holds only the target and the id.")
-    sees_stacks_features = model.data is None and (level.passthrough or not level.below)
-    for name, reason in level.dataset.shift.unusable.items():
-        if sees_stacks_features and (model.features is None or name in model.features):
-            raise KstackError(
-                f"Column {name!r} {reason}, so the score would not hold for the test rows. "
-                "Put the column right, drop it from both tables, or leave it out with "
-                "Model(..., features=[...])."
-            )
-    if takes_raw_table(model.estimator) or not isinstance(X, pd.DataFrame):
-        return
-    booster, fit_params = booster_for(model.estimator), by_own_names(model.fit_params)
-    input_tags = (
-        booster.input_tags(model.estimator, list(X.columns), fit_params) if booster else None
-    )
-    refuse_collections(X, input_tags.untouched if input_tags else ())
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
-def _check_task(estimator: Any, dataset: Dataset) -> None:
+def _check_task(estimator: BaseEstimator, dataset: Dataset) -> None:
     last, target = last_step(estimator), dataset.targets[0]
     classifies = ResponseMethod.of(last, target).classifies
     if classifies and target.classes is None:
@@ -236,11 +232,11 @@ def _check_task(estimator: Any, dataset: Dataset) -> None:
 
 
 def _check_fit_params(model: Model, dataset: Dataset) -> None:
-    given = by_own_names(model.fit_params)
+    given = without_step_prefixes(model.fit_params)
     last = last_step(model.estimator)
-    if own := [name for name in _OWN_VALIDATION if name in given]:
+    if eval_sets := [name for name in _EVAL_SETS if name in given]:
         raise KstackError(
-            f"fit_params has {some(own)}. Stopping on rows that are also scored flatters the "
+            f"fit_params has {some(eval_sets)}. Stopping on rows that are also scored flatters the "
             "score, so kstack picks them itself: use Model(..., early_stopping=100)."
         )
     if offsets := [name for name in _OFFSETS if name in given]:
@@ -248,7 +244,7 @@ def _check_fit_params(model: Model, dataset: Dataset) -> None:
             f"fit_params has {some(offsets)}, which would be missing from its predictions. Give it "
             "that as a feature, or fit it in your own loop and use add_predictions()."
         )
-    # A wrapper hands its weights on by a name that a pipeline inside it does not take.
+    # A wrapper passes its weights on as sample_weight=, which a pipeline inside it refuses.
     needs_weights = dataset.weights is not None and "sample_weight" not in given
     if needs_weights and (takes_raw_table(last) or not takes_weights(last.fit)):
         raise KstackError(
@@ -264,11 +260,30 @@ def _check_fit_params(model: Model, dataset: Dataset) -> None:
         raise KstackError(f"fit_params has {some(per_row)} for each row, but not for extra_rows.")
 
 
+def _check_columns(model: Model, X: Table, level: LevelData) -> None:
+    if X.shape[1] == 0:
+        raise KstackError("It has no features: the table holds only the target and the id.")
+    sees_stacks_features = model.data is None and (level.passthrough or not level.below)
+    for name, reason in level.dataset.shift.unusable.items():
+        if sees_stacks_features and (model.features is None or name in model.features):
+            raise KstackError(
+                f"Column {name!r} {reason}, so the score would not hold for the test rows. "
+                "Put the column right, drop it from both tables, or leave it out with "
+                "Model(..., features=[...])."
+            )
+    if takes_raw_table(model.estimator) or not isinstance(X, pd.DataFrame):
+        return
+    raw_columns: Collection[Hashable] = ()
+    if booster := booster_for(model.estimator):
+        fit_params = without_step_prefixes(model.fit_params)
+        raw_columns = booster.input_tags(model.estimator, list(X.columns), fit_params).raw_columns
+    refuse_collections(X, raw_columns)
+
+
 def _learns_log(model: Model, dataset: Dataset) -> bool:
     if model.log_target is None:
-        transforms = any(
-            isinstance(p, TransformedTargetRegressor) for p in iter_estimators(model.estimator)
-        )
+        parts = iter_estimators(model.estimator)
+        transforms = any(isinstance(part, TransformedTargetRegressor) for part in parts)
         return dataset.metric.log and not transforms
     if model.log_target and (
         dataset.task != "regression" or min(target.y.min() for target in dataset.targets) <= -1
@@ -277,64 +292,72 @@ def _learns_log(model: Model, dataset: Dataset) -> bool:
     return model.log_target
 
 
-def _leaves_out_rows(ties: Sequence[Ties], level: LevelData) -> bool:
-    """Whether any split goes without some of the extra rows."""
-    return any(
-        not usable_with(train, [tie], len(tie[1])).all()
-        for tie in ties
-        for train, _ in level.folds.splits
-    )
-
-
 def _extra_rows(
     model: Model,
     level: LevelData,
+    *,
     like: Table,
-    own: Table | None,
+    data: Table | None,
     number: int,
     log: bool,
-) -> tuple[tuple[Table, Array] | None, Sequence[Ties]]:
-    """The extra rows as the member sees them, and their ties to the training rows."""
+) -> tuple[tuple[Table, Array] | None, Sequence[Matches]]:
+    """The extra rows in the form of the member's table ``like``, and the rows that they match.
+
+    ``data`` is the training table of ``data=``, and ``number`` is that of the target.
+    """
     if model.extra_rows is None:
         return None, ()
     if level.below:
         raise KstackError("extra_rows= is for level 1: the level below has not predicted them.")
-    dataset, (source, y) = level.dataset, model.extra_rows
-    target, where = dataset.targets[number], "extra_rows"
-    whole = level.train.table(number, X=own)
+    source, y = model.extra_rows
+    dataset, where = level.dataset, "extra_rows"
+    whole = level.train.table(number, X=data)
     # A member's own tables need not have the stack's types under the same names.
-    types = dataset.types if own is None else replace(dataset.types, columns={})
+    types = dataset.types if data is None else replace(dataset.types, columns={})
     table = as_table(source, where, parsing_like(whole, types, names_in(dataset.ids.name)))
     X = unselected = without(table, dataset.reserved, dataset.X)
-    if dataset.id_parts and own is None and dataset.uses_id_parts(model.features):
+    if dataset.id_parts and data is None and dataset.uses_id_parts(model.features):
         ids = pd.Index(column_for(table, dataset.ids.name, "id", where))
         X = pd.concat([X, dataset.id_parts.table(ids)], axis=1)
     if model.features is not None and not isinstance(X, pd.DataFrame):
         X = select(X, model.features)
-    if isinstance(y, pd.DataFrame) and (y := column_named(y, target.name)) is None:
-        raise KstackError(f"The y of extra_rows lacks the column {target.name!r}.")
-    y = np.asarray(y)[:, number] if np.shape(y)[1:] == (len(dataset.targets),) else y
-    if np.shape(y) != (X.shape[0],):
-        raise KstackError(
-            f"extra_rows has {count(X.shape[0], 'row')} and a y of shape {np.shape(y)}."
-        )
-    y = target.encode(pd.Series(np.asarray(y)), "The y of extra_rows")
+    y = _extra_target(y, dataset, number, n_rows=X.shape[0])
     if log and y.min() <= -1:
         raise KstackError("The y of extra_rows goes below -1, so it has no logarithm.")
     X = align(X, like, types, where)
-    ties = find_copies(whole, unselected, like, X, types)
+    copies = match_copies(whole, unselected, like, X, types)
+    return (X, y), copies + _match_groups_and_times(table, level)
+
+
+def _extra_target(y: Table, dataset: Dataset, number: int, n_rows: int) -> Array:
+    """One target of the extra rows, encoded as the stack's is."""
+    target = dataset.targets[number]
+    if isinstance(y, pd.DataFrame):
+        y = column_named(y, target.name)
+        if y is None:
+            raise KstackError(f"The y of extra_rows lacks the column {target.name!r}.")
+    if np.shape(y)[1:] == (len(dataset.targets),):
+        y = np.asarray(y)[:, number]
+    if np.shape(y) != (n_rows,):
+        raise KstackError(f"extra_rows has {count(n_rows, 'row')} and a y of shape {np.shape(y)}.")
+    return target.encode(pd.Series(np.asarray(y)), "The y of extra_rows")
+
+
+def _match_groups_and_times(table: Table, level: LevelData) -> list[Matches]:
+    """Match the extra rows by the columns that split the folds, where they have those."""
+    dataset, matches = level.dataset, []
     groups, names = dataset.groups, dataset.group_names
     if groups is not None and names is not None:
         column = _extra_column(table, names.name, dataset)
         if column is not None:
-            ties += find_group_members(groups, names, column)
+            matches += match_by_group(groups, names, column)
     if dataset.time is not None and level.folds.forward:
         column = _extra_column(table, dataset.time.name, dataset)
         if column is not None:
             like = dataset.time.to_frame()
-            times = align(column.to_frame(dataset.time.name), like, dataset.types, where)
-            ties += find_contemporaries(dataset.time, times.iloc[:, 0])
-    return (X, y), ties
+            times = align(column.to_frame(dataset.time.name), like, dataset.types, "extra_rows")
+            matches += match_by_time(dataset.time, times.iloc[:, 0])
+    return matches
 
 
 def _extra_column(table: Table, name: Hashable, dataset: Dataset) -> pd.Series | None:
@@ -345,3 +368,12 @@ def _extra_column(table: Table, name: Hashable, dataset: Dataset) -> pd.Series |
         ids = column_named(table, dataset.ids.name)
         return None if ids is None else dataset.id_parts.table(pd.Index(ids))[name]
     return column_named(table, name)
+
+
+def _leaves_out_rows(matches: Sequence[Matches], level: LevelData) -> bool:
+    """Whether any split leaves out some of the extra rows."""
+    return any(
+        not usable_with(train, [match], len(match[1])).all()
+        for match in matches
+        for train, _ in level.folds.splits
+    )

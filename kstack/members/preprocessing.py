@@ -1,13 +1,14 @@
-"""Turning a raw table into one that a bare estimator accepts, and no more than that.
+"""The least encoding and imputation with which a bare estimator accepts a raw table.
 
-Everything here is learned from a fold's training rows, and never from labels.
+`InputTags` says what the estimator accepts, and `learn_preparation` picks an encoder for each
+column. Everything is learned from a fold's training rows, and never from labels.
 """
 
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,28 +21,35 @@ from kstack.data.tables import recode
 from kstack.exceptions import KstackError
 
 #: One-hot columns are made for this many of a column's most frequent levels.
-_MOST_INDICATORS = 32
+_MAX_ONE_HOT_LEVELS = 32
 _ROWS_FOR_MEDIAN = 100_000
 #: Beyond any real value, and far enough from the limit of float32 to be scaled.
 _HUGE = 1e30
 _DAY = pd.Timedelta(days=1)
 
-Encoder = Callable[[pd.Series], Any]
+#: What `pandas.api.types.infer_dtype` calls a column of Python objects that are numbers.
+_NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
+
+#: One column, or for a one-hot encoding a matrix.
+Encoded: TypeAlias = "Array | pd.Series | pd.Categorical[Any]"
+Encoder: TypeAlias = Callable[[pd.Series], Encoded]
 
 
 @dataclass(frozen=True)
 class InputTags:
-    """What an estimator can digest."""
+    """The input types that an estimator supports."""
 
-    text: Literal["category", "string", "code", "indicators"]
+    #: How text is encoded: as a categorical with numbered levels, as one whose levels are the
+    #: texts themselves, as integer codes, or as one-hot columns.
+    text: Literal["category", "string", "ordinal", "indicators"]
     gaps: bool
-    infinities: bool = False
+    allow_inf: bool = False
     #: Whether a column that the user made categorical may stay so, whatever ``text`` says.
     categories: bool = False
-    #: Columns that the estimator's own options declare to be categorical.
+    #: Columns that the estimator's options declare to be categorical.
     categorical: Collection[Hashable] = ()
-    #: Columns that the estimator's own options declare to be free text or embeddings.
-    untouched: Collection[Hashable] = ()
+    #: Columns that the estimator's options declare to be free text or embeddings.
+    raw_columns: Collection[Hashable] = ()
     #: Whether column names must be free of punctuation.
     plain_names: bool = False
     #: Whether a sparse matrix must hold floats.
@@ -55,41 +63,35 @@ class Preparation:
     encoders: Mapping[Hashable, Encoder] = field(default_factory=dict)
     #: The name that the estimator sees for each of the user's columns.
     names: Mapping[Hashable, str] = field(default_factory=dict)
-    #: What fills the gaps in each column of a matrix.
+    #: What replaces missing values in each column of a matrix.
     fill: Array | None = None
     #: Whether a sparse matrix of counts must become one of floats.
     floats: bool = False
 
     def __call__(self, X: Table) -> Table:
         if not isinstance(X, pd.DataFrame):
-            X = X.astype(np.float64) if self.floats else X
+            if self.floats:
+                X = X.astype(np.float64)
             return X if self.fill is None else _fill_matrix(X, self.fill)
-        columns: dict[str, Any] = {}
+        columns: dict[str, Encoded] = {}
         changed = False
         for name, column in X.items():
             encoded = self.encoders[name](column)
             changed = changed or not _is_view(encoded, column)
-            if np.ndim(encoded) == 1:
+            if encoded.ndim == 1:
                 columns[self.names[name]] = encoded
             else:
                 columns |= {f"{self.names[name]}={k}": part for k, part in enumerate(encoded.T)}
+        if changed:
+            return pd.DataFrame(columns, X.index, copy=False)
         # A frame that stays in one block becomes the estimator's matrix without another copy.
-        return (
-            pd.DataFrame(columns, X.index, copy=False)
-            if changed
-            else X.set_axis(list(columns), axis=1)
-        )
-
-
-def _is_view(encoded: Any, column: pd.Series) -> bool:
-    plain = isinstance(encoded, np.ndarray) and isinstance(column.dtype, np.dtype)
-    return plain and bool(np.may_share_memory(encoded, column.to_numpy()))
+        return X.set_axis(list(columns), axis=1)
 
 
 def learn_preparation(X: Table, input_tags: InputTags) -> Preparation:
     """Learn how to encode tables like ``X``."""
     if isinstance(X, pd.DataFrame):
-        refuse_collections(X, input_tags.untouched)
+        refuse_collections(X, input_tags.raw_columns)
         encoders = {name: _encoder(column, input_tags) for name, column in X.items()}
         return Preparation(encoders, _names(list(X.columns), input_tags.plain_names))
     if input_tags.gaps or X.dtype.kind != "f":
@@ -104,6 +106,21 @@ def is_text(column: pd.Series) -> bool:
     return number_reader(column) is None
 
 
+def number_reader(column: pd.Series) -> Callable[[pd.Series], Array] | None:
+    """How to read a column of numbers, durations or dates. None for any other column."""
+    if column.dtype == "category":
+        return None
+    inferred = pd.api.types.infer_dtype(column)
+    if column.dtype.kind in "biuf" or inferred in _NUMERIC:
+        return _plain_numbers
+    if inferred.startswith("timedelta"):
+        return _days
+    if inferred.startswith(("date", "period")) or (inferred == "string" and is_iso(column)):
+        # Days since the first date: boosters work in float32, which would round a timestamp.
+        return partial(_days_since, as_times(column).min())
+    return None
+
+
 def holds_collections(column: pd.Series) -> bool:
     """Whether a column has arrays, lists or the like in its cells."""
     if column.dtype.kind != "O" or not (known := column.notna().to_numpy()).any():
@@ -111,22 +128,22 @@ def holds_collections(column: pd.Series) -> bool:
     return isinstance(column.iloc[known.argmax()], np.ndarray | list | dict | set)
 
 
-def refuse_collections(X: Table, untouched: Collection[Hashable]) -> None:
+def refuse_collections(X: Table, raw_columns: Collection[Hashable]) -> None:
     """Refuse a column of arrays, unless it is among those that the estimator reads itself."""
     if not isinstance(X, pd.DataFrame):
         return
     for name in X.columns[[dtype.kind == "O" for dtype in X.dtypes]]:
-        if name not in untouched and holds_collections(X[name]):
+        if name not in raw_columns and holds_collections(X[name]):
             raise KstackError(
                 f"Column {name!r} holds an array or a list in each cell. Give each element a "
                 f"column of its own, as with pd.DataFrame(table[{name!r}].tolist()), or drop it."
             )
 
 
-def without_huge_values(X: Table) -> Table:
+def clip_huge_values(X: Table) -> Table:
     """A copy with huge finite numbers clipped, or the table itself if it has none."""
     if sparse.issparse(X):
-        data = without_huge_values(X.data)
+        data = clip_huge_values(X.data)
         return X if data is X.data else sparse.csr_matrix((data, X.indices, X.indptr), X.shape)
     if isinstance(X, pd.DataFrame):
         clipped = X
@@ -134,7 +151,7 @@ def without_huge_values(X: Table) -> Table:
             if column.dtype.kind != "f":
                 continue
             values = _plain_numbers(column)
-            if (limited := without_huge_values(values)) is not values:
+            if (limited := clip_huge_values(values)) is not values:
                 clipped = clipped.copy()
                 clipped[name] = limited
         return clipped
@@ -143,88 +160,35 @@ def without_huge_values(X: Table) -> Table:
     return np.where(huge, np.copysign(_HUGE, X), X)
 
 
-def _names(columns: list[Hashable], plain: bool) -> dict[Hashable, str]:
-    names = {
-        name: re.sub(r'[][<{}:,"\s]', "_", str(name)) if plain else str(name) for name in columns
-    }
-    if len(set(names.values())) == len(names):
-        return names
-    return {name: f"{text}_{position}" for position, (name, text) in enumerate(names.items())}
-
-
 def _encoder(column: pd.Series, input_tags: InputTags) -> Encoder:
-    if column.name in input_tags.untouched:
-        return _untouched
+    if column.name in input_tags.raw_columns:
+        return _raw
     to_numbers = None if column.name in input_tags.categorical else number_reader(column)
     if to_numbers is not None:
-        # A column with no values at all breaks some estimators that otherwise take gaps.
-        fill = np.nan if input_tags.gaps and column.notna().any() else _median(to_numbers(column))
-        return partial(_numbers, to_numbers, fill, input_tags.infinities)
+        # A column with no values at all breaks some estimators that otherwise accept NaN.
+        keeps_nan = input_tags.gaps and column.notna().any()
+        fill = np.nan if keeps_nan else _median(to_numbers(column))
+        return partial(_numbers, to_numbers, fill, input_tags.allow_inf)
     if input_tags.text == "string":
         return _strings
     levels = _levels(column)
     if input_tags.text == "category" or (input_tags.categories and column.dtype == "category"):
         return partial(_categories, levels)
-    if input_tags.text == "code":
+    if input_tags.text == "ordinal":
         return partial(_codes, levels, np.nan if input_tags.gaps else -1)
     counts = np.bincount(recode(column, levels) + 1, minlength=len(levels) + 1)[1:]
-    return partial(
-        _indicators, levels[np.sort(np.argsort(-counts, kind="stable")[:_MOST_INDICATORS])]
-    )
+    most_frequent = np.argsort(-counts, kind="stable")[:_MAX_ONE_HOT_LEVELS]
+    return partial(_one_hot, levels[np.sort(most_frequent)])
 
 
-def number_reader(column: pd.Series) -> Callable[[pd.Series], Array] | None:
-    """How to read a column of numbers, durations or dates. None for any other column."""
-    if column.dtype == "category":
-        return None
-    held = pd.api.types.infer_dtype(column)
-    if column.dtype.kind in "biuf" or held in (
-        *("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"),
-    ):
-        return _plain_numbers
-    if held.startswith("timedelta"):
-        return _days
-    if held.startswith(("date", "period")) or (held == "string" and is_iso(column)):
-        # Days since the first date: boosters work in float32, which would round a timestamp.
-        return partial(_days_since, as_times(column).min())
-    return None
-
-
-def _days(durations: pd.Series) -> Array:
-    return (pd.to_timedelta(durations) / _DAY).to_numpy(np.float64)
-
-
-def _days_since(start: pd.Timestamp, dates: pd.Series) -> Array:
-    return _days(as_times(dates) - start)
-
-
-def _plain_numbers(column: pd.Series) -> Array:
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
-        return column.to_numpy()
-    return column.to_numpy(np.float64, na_value=np.nan)
-
-
-def _median(values: Array) -> float:
-    known = values[np.isfinite(values)]
-    known = known[:: 1 + len(known) // _ROWS_FOR_MEDIAN]
-    return float(np.median(known)) if len(known) else 0.0
-
-
-def _numbers(
-    read: Callable[[pd.Series], Array], fill: float, infinities: bool, column: pd.Series
-) -> Array:
-    values = read(column)
-    if infinities or (known := np.isfinite(values)).all():
-        return values
-    return np.where(known, values, fill)
-
-
-def _fill_matrix(X: Table, fill: Array) -> Table:
-    if not sparse.issparse(X):
-        return np.where(np.isfinite(X), X, fill.astype(X.dtype))
-    X = X.copy()
-    X.data[~np.isfinite(X.data)] = 0
-    return X
+def _names(columns: list[Hashable], plain: bool) -> dict[Hashable, str]:
+    """A distinct string for each column. ``plain`` ones lack the characters boosters refuse."""
+    names = {name: str(name) for name in columns}
+    if plain:
+        names = {name: re.sub(r'[][<{}:,"\s]', "_", text) for name, text in names.items()}
+    if len(set(names.values())) == len(names):
+        return names
+    return {name: f"{text}_{position}" for position, (name, text) in enumerate(names.items())}
 
 
 def _levels(column: pd.Series) -> pd.Index:
@@ -235,24 +199,70 @@ def _levels(column: pd.Series) -> pd.Index:
     return pd.Index(sorted(texts), dtype=object).unique()
 
 
-def _untouched(column: pd.Series) -> pd.Series:
+def _median(values: Array) -> float:
+    known = values[np.isfinite(values)]
+    known = known[:: 1 + len(known) // _ROWS_FOR_MEDIAN]
+    return float(np.median(known)) if len(known) else 0.0
+
+
+def _fill_matrix(X: Table, fill: Array) -> Table:
+    if not sparse.issparse(X):
+        return np.where(np.isfinite(X), X, fill.astype(X.dtype))
+    X = X.copy()
+    X.data[~np.isfinite(X.data)] = 0
+    return X
+
+
+def _is_view(encoded: Encoded, column: pd.Series) -> bool:
+    if not (isinstance(encoded, np.ndarray) and isinstance(column.dtype, np.dtype)):
+        return False
+    return bool(np.may_share_memory(encoded, column.to_numpy()))
+
+
+# The encoders. Saved stacks hold them, with their first arguments bound by position.
+
+
+def _numbers(
+    read: Callable[[pd.Series], Array], fill: float, allow_inf: bool, column: pd.Series
+) -> Array:
+    values = read(column)
+    if allow_inf or (known := np.isfinite(values)).all():
+        return values
+    return np.where(known, values, fill)
+
+
+def _plain_numbers(column: pd.Series) -> Array:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
+        return column.to_numpy()
+    return column.to_numpy(np.float64, na_value=np.nan)
+
+
+def _days(durations: pd.Series) -> Array:
+    return (pd.to_timedelta(durations) / _DAY).to_numpy(np.float64)
+
+
+def _days_since(start: pd.Timestamp, dates: pd.Series) -> Array:
+    return _days(as_times(dates) - start)
+
+
+def _raw(column: pd.Series) -> pd.Series:
     return column.astype(object).fillna("")
 
 
-def _strings(column: pd.Series) -> Any:
-    levels = _levels(column).insert(0, "").unique()  # A gap is the empty string.
+def _strings(column: pd.Series) -> Encoded:
+    levels = _levels(column).insert(0, "").unique()  # A missing value is the empty string.
     return pd.Categorical.from_codes(np.maximum(recode(column, levels), 0), levels)
 
 
-def _categories(levels: pd.Index, column: pd.Series) -> Any:
+def _categories(levels: pd.Index, column: pd.Series) -> Encoded:
     # Every table gets the same numbered levels, so no library has to match them up by name.
     return pd.Categorical.from_codes(recode(column, levels), pd.Index(np.arange(len(levels) or 1)))
 
 
-def _codes(levels: pd.Index, gap: float, column: pd.Series) -> Array:
+def _codes(levels: pd.Index, missing: float, column: pd.Series) -> Array:
     codes = recode(column, levels)
-    return np.where(codes < 0, gap, codes)
+    return np.where(codes < 0, missing, codes)
 
 
-def _indicators(levels: pd.Index, column: pd.Series) -> Array:
+def _one_hot(levels: pd.Index, column: pd.Series) -> Array:
     return np.asarray(recode(column, levels)[:, None] == np.arange(len(levels)), np.float32)

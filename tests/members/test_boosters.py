@@ -131,7 +131,7 @@ def own_auc(y, predicted):
 def with_callback(*args, params=None, **options):
     callbacks = [lightgbm.early_stopping(*args, **options)]
     case = Case("binary", params or {}, {"callbacks": callbacks}, stops=True)
-    # Even switched off, the callback wants rows to watch.
+    # Even switched off, the callback needs an eval set.
     return case if args[0] > 0 else replace(case, stops=False, direct_fit={"callbacks": []})
 
 

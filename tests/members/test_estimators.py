@@ -35,7 +35,7 @@ BARE = {
 
 
 @pytest.mark.parametrize("name", BARE)
-def test_a_bare_estimator_takes_text_dates_and_gaps(name):
+def test_a_bare_estimator_takes_text_dates_and_missing_values(name):
     X, y, X_test = raw()
     X, X_test = X.drop(columns="a"), X_test.drop(columns="a")  # Its signal is left in "city".
     result = fit_one(BARE[name], X, np.array(["no", "yes"])[y], X_test, cv=3)
@@ -163,7 +163,7 @@ def test_estimators_without_probabilities_give_margins(model, task, kind):
     assert result.score > 0.6
 
 
-def test_an_estimator_with_only_predict_gives_indicators():
+def test_an_estimator_with_only_predict_gives_one_hot_labels():
     X, y, _ = numeric("multiclass")
     model, labels = (
         OutputCodeClassifier(LogisticRegression(), random_state=0),
@@ -294,5 +294,5 @@ def test_a_wrapper_that_learns_its_methods_in_fit_works():
 def test_a_sparse_matrix_of_counts_gives_what_its_floats_do(library):
     X, y, _ = numeric()
     counts = sparse.csr_matrix((X * 3).astype(int))
-    got, expected = (fit_one(booster(library), own, y) for own in (counts, counts.astype(float)))
+    got, expected = (fit_one(booster(library), X, y) for X in (counts, counts.astype(float)))
     assert_allclose(got.oof, expected.oof)

@@ -1,4 +1,4 @@
-"""A fold goes without the extra rows that would give away its validation rows."""
+"""A fold leaves out the extra rows that would give away its validation rows."""
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 from kstack import Model
 from kstack.data.column_types import ColumnTypes
-from kstack.members.extra_rows import find_copies, usable_with
+from kstack.members.extra_rows import match_copies, usable_with
 from tests.helpers import fit_one, numeric, quiet_stack, raw, sources
 
 X, y, X_test = numeric("regression")
@@ -58,7 +58,7 @@ def test_copies_of_training_rows_do_not_flatter_random_labels():
         (X[["a"]].round(), EXTRA, {"data": (X, None)}),
     ],
 )
-def test_a_fold_goes_without_the_copies_of_its_validation_rows(train, extra, options):
+def test_a_fold_leaves_out_the_copies_of_its_validation_rows(train, extra, options):
     model = Model(Ridge(), extra_rows=(extra, EXTRA_Y), **options)
     assert_like_loop(fit_one(model, train, y, cv=3), without_copies)
 
@@ -72,7 +72,7 @@ def test_copies_are_found_in_a_sparse_matrix():
     assert_like_loop(result, without_copies, train, extra)
 
 
-def test_copies_are_found_among_text_dates_and_gaps_that_went_through_a_file():
+def test_copies_are_found_among_text_dates_and_missing_values_that_went_through_a_file():
     table, target, _ = raw("regression")
     table["original"] = 0
     table.assign(original=1).to_csv("extra.csv", index=False)
@@ -98,7 +98,7 @@ def test_values_that_many_rows_have_are_no_copies_unless_the_whole_table_is_repe
     assert_allclose(repeated.oof, fit_one(Ridge(), train, y, cv=3).oof)
 
 
-def test_a_forward_fold_goes_without_the_copies_of_all_later_rows_and_the_refit_has_all():
+def test_a_forward_fold_leaves_out_the_copies_of_all_later_rows_and_the_refit_has_all():
     model = Model(Ridge(), extra_rows=(EXTRA, EXTRA_Y))
     result = fit_one(model, X, y, X_test, cv=TimeSeriesSplit(3))
     assert_like_loop(result, without_copies)
@@ -106,7 +106,7 @@ def test_a_forward_fold_goes_without_the_copies_of_all_later_rows_and_the_refit_
     assert_allclose(result.test, refit.predict(X_test))
 
 
-def test_a_fold_goes_without_the_extra_rows_of_its_validation_groups():
+def test_a_fold_leaves_out_the_extra_rows_of_its_validation_groups():
     patients, extra_patients = np.arange(120) // 10, np.arange(30) % 15
     model = Model(Ridge(), extra_rows=(NEW.assign(patient=extra_patients * 1.0), NEW_Y))
     result = fit_one(model, X.assign(patient=patients), y, groups="patient", cv=3)
@@ -133,19 +133,19 @@ def test_exactly_the_extra_rows_that_equal_a_validation_row_are_left_out(train, 
     train, extra = [(0.0, "p"), (2.0, "q"), *train], [(0.5, "new"), *extra]
     X, more = (pd.DataFrame(table, columns=["number", "text"]) for table in (train, extra))
     usable = usable_with(
-        np.arange(n_valid, len(X)), find_copies(X, more, X, more, ColumnTypes()), len(more)
+        np.arange(n_valid, len(X)), match_copies(X, more, X, more, ColumnTypes()), len(more)
     )
     assert_array_equal(usable, [row not in train[:n_valid] for row in extra])
 
 
-def with_a_twin(table):
+def with_a_duplicate(table):
     return table.iloc[[1, *range(1, len(table))]].reset_index(drop=True)
 
 
 @pytest.mark.parametrize(
     ("edit", "options"),
     [
-        (lambda t: with_a_twin(t).assign(row=np.arange(len(t))), {"features": [*X]}),
+        (lambda t: with_a_duplicate(t).assign(row=np.arange(len(t))), {"features": [*X]}),
         (lambda t: t.assign(rank=t["a"].rank(), share=t["b"].rank(pct=True)), {}),
         (lambda t: pd.concat([t["d"].rank().rename("rank"), t], axis=1), {}),
     ],
@@ -166,7 +166,7 @@ def test_equal_row_numbers_alone_make_no_copies():
 
 
 @pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%d %b %Y"])
-def test_a_forward_fold_goes_without_the_extra_rows_of_its_future(spelling):
+def test_a_forward_fold_leaves_out_the_extra_rows_of_its_future(spelling):
     days = pd.date_range("2024-01-01", periods=120, freq="2D")
     extra_days = pd.date_range("2023-12-01", periods=30, freq="11D")
     extra = NEW.assign(day=extra_days.strftime(spelling))

@@ -45,9 +45,9 @@ def test_extra_rows_join_each_training_part_and_are_never_scored():
     assert_allclose(result.test, test)
 
 
-@pytest.mark.parametrize(("own", "seeds"), [(None, [42, 43, 44]), (7, [7, 8, 9])])
+@pytest.mark.parametrize(("given", "seeds"), [(None, [42, 43, 44]), (7, [7, 8, 9])])
 @pytest.mark.parametrize("library", ["forest", *BOOSTERS])
-def test_seeds_count_up_from_the_estimators_own_or_the_stacks(library, own, seeds):
+def test_seeds_count_up_from_the_estimators_own_or_the_stacks(library, given, seeds):
     def make(seed):
         if library == "forest":
             return make_pipeline(FunctionTransformer(), ExtraTreesRegressor(3, random_state=seed))
@@ -57,7 +57,7 @@ def test_seeds_count_up_from_the_estimators_own_or_the_stacks(library, own, seed
             else booster(library, "regression", 5, seed=seed, colsample_bytree=0.5)
         )
 
-    result = fit_one(Model(make(own), seeds=3), X, y, X_test, cv=2)
+    result = fit_one(Model(make(given), seeds=3), X, y, X_test, cv=2)
     loops = [plain_loop(make(seed), X, y, X_test, result.folds)[0] for seed in seeds]
     assert not np.allclose(loops[0], loops[1])
     assert_allclose(result.oof, np.mean(loops, axis=0), rtol=1e-6)
@@ -98,8 +98,8 @@ def test_under_rmsle_a_member_may_keep_its_own_scale():
     assert_like_loop(plain, Ridge())
     negative = fit_one(Model(Echo(), log_target=False), X, y, metric="rmsle")
     assert negative.score == pytest.approx(root_mean_squared_log_error(y, X["a"].clip(0)))
-    own = TransformedTargetRegressor(Ridge(), func=np.sqrt, inverse_func=np.square)
-    assert_like_loop(fit_one(own, X, y, X_test, metric="rmsle"), own)
+    model = TransformedTargetRegressor(Ridge(), func=np.sqrt, inverse_func=np.square)
+    assert_like_loop(fit_one(model, X, y, X_test, metric="rmsle"), model)
 
 
 WEIGHTS = np.random.RandomState(0).exponential(size=len(y))

@@ -1,4 +1,4 @@
-"""Promise 1: a row's label never reaches that row's own base-level prediction."""
+"""A row's label never reaches that row's own base-level prediction."""
 
 import lightgbm
 import numpy as np
@@ -84,7 +84,7 @@ def test_each_half_is_predicted_at_the_round_that_the_other_picked(library):
         return make_pipeline(StandardScaler(), last).fit(X.iloc[rows], y[rows])
 
     models = [shorter(rounds) for rounds in range(1, 31)]
-    predicted = np.array([one.predict(X) for one in models])
+    predicted = np.array([fitted.predict(X) for fitted in models])
     halves = stopping_split(train, valid, None, forward=False, cross=True).sets
     power = 1 if library == "lightgbm" else 0.5  # The others follow the root of the squared error.
     curves = [((predicted - y)[:, half] ** 2).mean(axis=1) ** power for half in halves]
@@ -100,10 +100,10 @@ def test_each_half_is_predicted_at_the_round_that_the_other_picked(library):
 @pytest.mark.parametrize("library", BOOSTERS)
 def test_a_boosters_own_patience_means_the_same(library):
     X, y, _ = numeric()
-    own = fit_one(booster(library, rounds=60, early_stopping_rounds=3, **FAST), X, y).oof
+    native = fit_one(booster(library, rounds=60, early_stopping_rounds=3, **FAST), X, y).oof
     plain = booster(library, rounds=60, **FAST)
-    assert_array_equal(own, fit_one(Model(plain, early_stopping=3), X, y).oof)
-    assert not np.allclose(own, fit_one(plain, X, y).oof)
+    assert_array_equal(native, fit_one(Model(plain, early_stopping=3), X, y).oof)
+    assert not np.allclose(native, fit_one(plain, X, y).oof)
 
 
 @pytest.mark.parametrize(
@@ -127,8 +127,8 @@ def test_forward_splits_stop_on_the_tail_of_the_training_part(library):
     future = np.where(np.arange(120) >= 80, -y, y)
     before, after = (fit_one(model, X, t, X_test, cv=TimeSeriesSplit(2)) for t in (y, future))
     assert_array_equal(after.oof, before.oof)
-    watch = stopping_split(np.arange(80), np.arange(80, 120), None, forward=True, cross=True)
-    assert (list(watch.train), list(watch.sets[0])) == (list(range(72)), list(range(72, 80)))
+    split = stopping_split(np.arange(80), np.arange(80, 120), None, forward=True, cross=True)
+    assert (list(split.train), list(split.sets[0])) == (list(range(72)), list(range(72, 80)))
 
 
 def stopped_on(library, X, y, train, valid, **params):
@@ -154,12 +154,12 @@ def test_a_forward_fold_is_fitted_again_on_its_whole_training_part(library):
 
 def test_rows_of_one_time_are_set_aside_together():
     rows, times = np.arange(100), np.arange(100)[::-1] // 8
-    watch = stopping_split(rows, rows[:0], None, forward=True, cross=True, times=times)
-    assert list(watch.sets[0]) == list(range(12))
+    split = stopping_split(rows, rows[:0], None, forward=True, cross=True, times=times)
+    assert list(split.sets[0]) == list(range(12))
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_tail_with_one_class_is_lengthened_until_it_can_judge():
+def test_a_tail_with_one_class_is_lengthened_until_it_has_two():
     X, y, _ = numeric(n=300, seed=2)
     y[180:200], rows, params = 0, np.arange(300), {"metric": "auc", **FAST}
     model = Model(booster("lightgbm", rounds=40, **params), early_stopping=4)
@@ -179,27 +179,29 @@ def test_a_tail_with_one_class_is_lengthened_until_it_can_judge():
         ("catboost", {"eval_metric": "AUC"}),
     ],
 )
-def test_a_half_with_one_class_has_no_say(library, metric):
+def test_a_half_with_one_class_picks_no_round(library, metric):
     X, y, _ = numeric(n=600)
     train, valid, params = np.arange(200, 600), np.arange(200), {**FAST, **metric}
-    mute, judge = stopping_split(train, valid, None, forward=False, cross=True).sets
-    y[mute] = 0
+    single_class, both_classes = stopping_split(train, valid, None, forward=False, cross=True).sets
+    y[single_class] = 0
     model = Model(booster(library, rounds=40, **params), early_stopping=4)
     result = fit_one(model, X, y, X, cv=[(train, valid)])
 
-    def picked_by(learned, watched):
-        rounds = stopped_on(library, X, y, learned, watched, rounds=40, **params)
+    def picked_by(learned, eval_rows):
+        rounds = stopped_on(library, X, y, learned, eval_rows, rounds=40, **params)
         short = booster(library, rounds=rounds, **params, **SILENT[library])
         return short.fit(X.iloc[train], y[train]).predict_proba(X)[:, 1]
 
-    assert_allclose(result.test, picked_by(train, judge), rtol=1e-5)
-    assert_allclose(result.oof[mute], result.test[mute], rtol=1e-6)
+    assert_allclose(result.test, picked_by(train, both_classes), rtol=1e-5)
+    assert_allclose(result.oof[single_class], result.test[single_class], rtol=1e-6)
     aside = np.sort(train[np.random.RandomState(0).permutation(400) < 120])
     expected = picked_by(np.setdiff1d(train, aside), aside)
-    assert_allclose(result.oof[judge], expected[judge], rtol=1e-5)
+    assert_allclose(result.oof[both_classes], expected[both_classes], rtol=1e-5)
 
-    y[mute[0]] = 1  # Now that half can judge, which must not change its own predictions.
-    assert_array_equal(fit_one(model, X, y, cv=[(train, valid)]).oof[mute], result.oof[mute])
+    y[single_class[0]] = 1  # That half now picks a round, but not for its own rows.
+    assert_array_equal(
+        fit_one(model, X, y, cv=[(train, valid)]).oof[single_class], result.oof[single_class]
+    )
 
 
 losses = st.lists(st.integers(0, 9), min_size=25, max_size=25)
@@ -221,12 +223,12 @@ def test_dart_cannot_be_stopped_early():
 def test_a_librarys_own_stopping_callback_is_cross_fitted_too():
     X, y, _ = numeric()
     callbacks = {"callbacks": [lightgbm.early_stopping(3)]}
-    for library, own in {
+    for library, native in {
         "lightgbm": Model(booster("lightgbm", rounds=60, **FAST), fit_params=callbacks),
         "xgboost": booster("xgboost", rounds=60, callbacks=[EarlyStopping(rounds=3)], **FAST),
     }.items():
         plain = Model(booster(library, rounds=60, **FAST), early_stopping=3)
-        assert_array_equal(fit_one(own, X, y).oof, fit_one(plain, X, y).oof)
+        assert_array_equal(fit_one(native, X, y).oof, fit_one(plain, X, y).oof)
 
 
 def test_a_function_as_the_boosters_metric_decides_the_round():
@@ -243,5 +245,7 @@ def test_a_function_as_the_boosters_metric_decides_the_round():
     def with_xgboost(metric):
         return Model(booster("xgboost", rounds=60, eval_metric=metric), early_stopping=5)
 
-    for make, own in ((with_lightgbm, auc), (with_xgboost, roc_auc_score)):
-        assert_array_equal(fit_one(make(own), X, y, cv=2).oof, fit_one(make("auc"), X, y, cv=2).oof)
+    for make, metric in ((with_lightgbm, auc), (with_xgboost, roc_auc_score)):
+        assert_array_equal(
+            fit_one(make(metric), X, y, cv=2).oof, fit_one(make("auc"), X, y, cv=2).oof
+        )

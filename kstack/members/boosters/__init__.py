@@ -1,13 +1,22 @@
-"""One adapter for each gradient-boosting library, and the interface that they share."""
+"""The interface of the adapters for XGBoost, LightGBM and CatBoost.
+
+Each adapter is in a module of its library's name, which is imported only when a member needs it.
+`fitting` holds what is the same for all three.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
-from kstack._typing import Subset, Table
-from kstack.members.early_stopping import Stopper
+from sklearn.base import BaseEstimator
+
+from kstack._typing import Array, FitInfo, Subset, Table
+from kstack.members.early_stopping import Stopper, StopperOptions
 from kstack.members.preprocessing import InputTags
+
+#: The number that a booster gets for each of the target's labels, or None if the fold lacks it.
+ClassCodes: TypeAlias = Mapping[Any, int | None]
 
 
 @dataclass(frozen=True)
@@ -16,12 +25,12 @@ class Training:
 
     train: Subset
     fit_params: dict[str, Any]
-    watched: Sequence[Subset] = ()
+    eval_sets: Sequence[Subset] = ()
     stopper: Stopper | None = None
 
 
 class Booster(ABC):
-    """The ways in which one library differs.
+    """An adapter, which holds all that is particular to one library.
 
     Each tuple of names lists synonyms, of which the library obeys the first that is set.
     """
@@ -35,118 +44,122 @@ class Booster(ABC):
     #: Parameters and fit parameters that may name columns.
     column_options: ClassVar[tuple[str, ...]] = ()
     default_rounds: ClassVar[int] = 100
-    #: More synonyms.
+    #: The synonyms of other parameters.
     synonyms: ClassVar[tuple[tuple[str, ...], ...]] = ()
     #: What must also be set for ``subsample`` to have any effect.
-    to_sample_rows: ClassVar[Mapping[str, Any]] = {}
+    subsample_params: ClassVar[Mapping[str, object]] = {}
 
     def names_for(self, name: str) -> tuple[str, ...]:
         """A parameter's synonyms, itself among them."""
         known = (self.seed_names, self.round_names, *self.synonyms)
         return next((names for names in known if name in names), (name,))
 
-    def params(self, estimator: Any) -> dict[str, Any]:
+    def params(self, estimator: BaseEstimator) -> dict[str, Any]:
         """The estimator's parameters."""
         return dict(estimator.get_params())
 
-    def setting(self, estimator: Any, names: Sequence[str]) -> tuple[str, Any]:
+    def setting(self, estimator: BaseEstimator, names: Sequence[str]) -> tuple[str, Any]:
         """Which synonym the estimator sets, and to what; the last one and None if it sets none."""
         params = self.params(estimator)
         given = ((name, params[name]) for name in names if params.get(name) is not None)
         return next(given, (names[-1], None))
 
-    def value(self, estimator: Any, name: str) -> Any:
+    def value(self, estimator: BaseEstimator, name: str) -> Any:
         """A parameter's value under any of its names, or None if it is unset."""
         return self.setting(estimator, self.names_for(name))[1]
 
-    def clear(self, estimator: Any, names: Collection[str]) -> None:
+    def clear(self, estimator: BaseEstimator, names: Collection[str]) -> None:
         """Unset parameters."""
         if given := [name for name in self.params(estimator) if name in names]:
             estimator.set_params(**dict.fromkeys(given))
 
-    def other_seeds(self, estimator: Any) -> dict[str, int]:
-        """The seeds that are set for single purposes, and that override the main one there."""
+    def other_seeds(self, estimator: BaseEstimator) -> dict[str, int]:
+        """The seeds that are set for one purpose, such as bagging, and override the main one."""
         return {}
 
-    def ignored_params(self, estimator: Any) -> Collection[str]:
+    def ignored_params(self, estimator: BaseEstimator) -> Collection[str]:
         """Parameters that are often tuned, and that have no effect on this estimator."""
         return ()
 
-    def depends_on_threads(self, estimator: Any) -> bool:
+    def depends_on_threads(self, estimator: BaseEstimator) -> bool:
         """Whether another thread count gives another model."""
         return False
 
-    def global_threads(self, estimator: Any) -> int | None:
+    def global_threads(self, estimator: BaseEstimator) -> int | None:
         """The thread count that the estimator sets for the whole process, if it sets one."""
         return None
 
-    def rounds(self, estimator: Any) -> int:
+    def rounds(self, estimator: BaseEstimator) -> int:
         """The most rounds that the estimator trains for."""
         return int(self.setting(estimator, self.round_names)[1] or self.default_rounds)
 
-    def patience(self, estimator: Any, fit_params: Mapping[str, Any]) -> int | None:
-        """The patience that the user's own parameters or callbacks ask for.
+    def patience(self, estimator: BaseEstimator, fit_params: Mapping[str, Any]) -> int | None:
+        """The patience that the user's parameters or callbacks ask for.
 
         `fit` takes both out, since they would stop on the rows being predicted.
         """
         patience = self.setting(estimator, self.patience_names)[1]
         return int(patience) if patience and patience > 0 else None
 
-    def stopper_options(self, estimator: Any, fit_params: Mapping[str, Any]) -> dict[str, Any]:
+    def stopper_options(
+        self, estimator: BaseEstimator, fit_params: Mapping[str, Any]
+    ) -> StopperOptions:
         """The further arguments of `Stopper` that the user's parameters or callbacks set."""
         return {}
 
-    def can_watch_two(self, estimator: Any) -> bool:
-        """Whether a fit can follow two sets of rows, and be stopped from outside."""
+    def can_watch_two(self, estimator: BaseEstimator) -> bool:
+        """Whether a fit can be stopped by a callback that follows two eval sets."""
         return True
 
-    def fix_rounds(self, estimator: Any, folds: Sequence[Mapping[str, Any]]) -> None:
+    def fix_rounds(self, estimator: BaseEstimator, folds: Sequence[FitInfo]) -> None:
         """Set up a refit to train as the early-stopped ``folds`` did."""
         rounds = round(sum(fold["rounds"] for fold in folds) / len(folds))
         estimator.set_params(**{self.setting(estimator, self.round_names)[0]: rounds})
 
-    def info(self, estimator: Any) -> dict[str, Any]:
+    def info(self, estimator: BaseEstimator) -> FitInfo:
         """What `fix_rounds` needs to know of a fitted estimator, beyond its best round."""
         return {}
 
     @abstractmethod
-    def why_cannot_stop(self, estimator: Any) -> str | None:
-        """Why kstack cannot stop the estimator early, if it cannot, and the cure."""
+    def why_cannot_stop(self, estimator: BaseEstimator) -> str | None:
+        """Why kstack cannot stop the estimator early, if it cannot, and what to do."""
 
     @abstractmethod
-    def gpus(self, estimator: Any) -> list[int] | None:
-        """The GPUs that the estimator names; none if any will do; None if it runs on the CPU."""
+    def gpus(self, estimator: BaseEstimator) -> list[int] | None:
+        """The GPUs that the estimator names; an empty list if any will do; None for the CPU."""
 
     @abstractmethod
-    def kinds(self, estimator: Any, fit_params: Mapping[str, Any], stops: bool) -> Iterator[str]:
-        """The narrower entries of `numerics.VERSIONS` that the estimator's options fall under."""
+    def numerics(
+        self, estimator: BaseEstimator, fit_params: Mapping[str, Any], stops: bool
+    ) -> Iterator[str]:
+        """The narrower entries of `VERSIONS` that the estimator's options fall under."""
 
     @abstractmethod
-    def relabel(self, estimator: Any, codes: Mapping[Any, int | None]) -> None:
-        """Restate options about classes for ``codes``, where None is a class the fold lacks."""
+    def relabel(self, estimator: BaseEstimator, codes: ClassCodes) -> None:
+        """Rewrite the options that name or count classes, for the numbered classes of a fold."""
 
     @abstractmethod
-    def configure(self, estimator: Any, threads: int) -> None:
-        """Set the thread count, and silence the library unless the user asked it to talk."""
+    def configure(self, estimator: BaseEstimator, threads: int) -> None:
+        """Set the thread count, and silence the library unless the user set its verbosity."""
 
     @abstractmethod
     def input_tags(
-        self, estimator: Any, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
+        self, estimator: BaseEstimator, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
     ) -> InputTags:
         """What the library accepts in a table."""
 
     @abstractmethod
-    def fit(self, estimator: Any, training: Training) -> None:
+    def fit(self, estimator: BaseEstimator, training: Training) -> None:
         """Fit, passing each round's losses to the stopper if there is one."""
 
     @abstractmethod
     def predict(
-        self, estimator: Any, method: str, X: Table, rounds: int | None, threads: int
-    ) -> Any:
+        self, estimator: BaseEstimator, method: str, X: Table, rounds: int | None, threads: int
+    ) -> Array:
         """Call ``method`` of the model as it was after ``rounds``, or at its end."""
 
 
-def count_present(codes: Mapping[Any, int | None]) -> int:
+def count_present(codes: ClassCodes) -> int:
     """How many of the classes given to `Booster.relabel` the fold has."""
     return sum(code is not None for code in codes.values())
 

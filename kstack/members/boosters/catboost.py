@@ -1,114 +1,43 @@
-"""CatBoost."""
+"""The adapter for CatBoost."""
 
 import re
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeAlias
 
 import catboost
 import numpy as np
 import pandas as pd
 from catboost.core import is_maximizable_metric
 
-from kstack._typing import Table
+from kstack._typing import Array, FitInfo, Table
 from kstack.exceptions import KstackError
-from kstack.members.boosters import Booster, Training, as_list
-from kstack.members.early_stopping import Stopper
+from kstack.members.boosters import Booster, ClassCodes, Training, as_list
+from kstack.members.early_stopping import Stopper, StopperOptions
 from kstack.members.preprocessing import InputTags
 from kstack.messages import some
 
 _SPECIAL_COLUMNS = ("cat_features", "text_features", "embedding_features")
 _VERBOSITY = ("verbose", "silent", "verbose_eval", "logging_level")
 _STOPPING = (
-    *("early_stopping_rounds", "od_wait", "od_type", "od_pval"),
-    *("use_best_model", "best_model_min_trees"),
+    "early_stopping_rounds",
+    "od_wait",
+    "od_type",
+    "od_pval",
+    "use_best_model",
+    "best_model_min_trees",
 )
 _DEFAULT_OD_WAIT = 20
+_DEFAULT_LOSSES = ("Logloss", "MultiClass", "RMSE")
 #: CatBoost picks the learning rate for these losses, unless one of these parameters is set.
-_AUTOMATIC_RATE_LOSSES = (None, "Logloss", "MultiClass", "RMSE")
-_FIXING_THE_RATE = ("eta", "l2_leaf_reg", "leaf_estimation_method", "leaf_estimation_iterations")
+_AUTOMATIC_RATE_LOSSES = (None, *_DEFAULT_LOSSES)
+_RATE_FIXING_PARAMS = ("eta", "l2_leaf_reg", "leaf_estimation_method", "leaf_estimation_iterations")
 
-Histories = Mapping[str, Mapping[str, Sequence[float]]]
-
-
-@dataclass
-class _Stop:
-    stopper: Stopper
-    #: The estimator's eval_metric or loss_function, if it sets either.
-    metric: Any
-    #: That metric's name in the histories, and the sign that makes it a loss.
-    name: str = ""
-    sign: int = 1
-
-    def after_iteration(self, info: Any) -> bool:
-        return not self.take(info.metrics, -1)
-
-    def take(self, histories: Histories, index: int) -> bool:
-        """Give the stopper one round's losses."""
-        watched = [histories[rows] for rows in sorted(histories) if rows != "learn"]
-        if not self.name:
-            self.name, maximised = _find_metric(self.metric, list(watched[0]))
-            self.sign = -1 if maximised else 1
-        return self.stopper.done([self.sign * metrics[self.name][index] for metrics in watched])
-
-
-def _find_metric(metric: Any, reported: Sequence[str]) -> tuple[str, bool]:
-    """A metric's name as CatBoost reports it, and whether it is maximised."""
-    if hasattr(metric, "is_max_optimal"):
-        return type(metric).__name__, metric.is_max_optimal()
-    wanted, options = _parse_metric(metric)
-    families = (wanted,) if metric else ("Logloss", "MultiClass", "RMSE")
-    candidates = next(
-        found
-        for family in families
-        if (found := [name for name in reported if _parse_metric(name)[0] == family])
-    )
-    # CatBoost respells the options, and may report one metric under several settings of them.
-    name = min(candidates, key=lambda name: len(_parse_metric(name)[1] ^ options))
-    # CatBoost's own test fails on the multiclass kinds of AUC.
-    return name, name.startswith("AUC") or is_maximizable_metric(name)
-
-
-def _parse_metric(metric: Any) -> tuple[str, set[tuple[str, Any]]]:
-    """The name and the options in a text like ``Quantile:alpha=0.9``."""
-    name, _, rest = str(metric).partition(":")
-    options: set[tuple[str, Any]] = set()
-    for option, value in re.findall(r"(\w+)=([^;]*)", rest.lower()):
-        with suppress(ValueError):
-            value = float(value)
-        options.add((option, value))
-    return name, options
-
-
-def _named(option: str, given: Any, columns: Sequence[Hashable]) -> list[Hashable]:
-    """The columns that an option lists, by name or by position."""
-    listed = [] if given is None else list(given)
-    known = {*columns, *range(len(columns))}
-    if unknown := [one for one in listed if one not in known]:
-        raise KstackError(f"{option} lists {some(unknown)}, which is not among its features.")
-    return [one if isinstance(one, str) else columns[one] for one in listed]
-
-
-def _undo_shrinkage(estimator: Any, rounds: int) -> Any:
-    """The model, or a copy, whose first ``rounds`` trees are as they were after that round.
-
-    With a ``model_shrink_rate``, each round scales down the bias and all the trees before it.
-    Monotone constraints, ``langevin`` and ``posterior_sampling`` set such a rate by default.
-    """
-    used = estimator.get_all_params()
-    rate, later = used.get("model_shrink_rate"), np.arange(rounds, estimator.tree_count_)
-    if not rate:
-        return estimator
-    if used["model_shrink_mode"] == "Constant":
-        shrinkage = (1 - rate * used["learning_rate"]) ** len(later)
-    else:
-        shrinkage = float(np.prod(1 - rate / later))
-    scale, bias = estimator.get_scale_and_bias()
-    rescaled = estimator.copy()
-    rescaled.set_scale_and_bias(scale / shrinkage, (np.atleast_1d(bias) / shrinkage).tolist())
-    return rescaled
+#: The values so far, by the name of the eval set and then of the metric.
+Histories: TypeAlias = Mapping[str, Mapping[str, Sequence[float]]]
 
 
 class CatBoost(Booster):
@@ -129,12 +58,12 @@ class CatBoost(Booster):
         ("custom_loss", "custom_metric"),
     )
 
-    def clear(self, estimator: Any, names: Collection[str]) -> None:
+    def clear(self, estimator: catboost.CatBoost, names: Collection[str]) -> None:
         # CatBoost rejects None as a value, so the estimator is built again without them.
         kept = {name: value for name, value in self.params(estimator).items() if name not in names}
         catboost.CatBoost.__init__(estimator, kept)
 
-    def gpus(self, estimator: Any) -> list[int] | None:
+    def gpus(self, estimator: catboost.CatBoost) -> list[int] | None:
         params = self.params(estimator)
         if params.get("task_type") != "GPU":
             return None
@@ -142,7 +71,7 @@ class CatBoost(Booster):
         spans = re.findall(r"(?<![-\d])(\d+)(?:-(\d+))?", str(params.get("devices")))
         return [k for low, high in spans for k in range(int(low), int(high or low) + 1)]
 
-    def patience(self, estimator: Any, fit_params: Mapping[str, Any]) -> int | None:
+    def patience(self, estimator: catboost.CatBoost, fit_params: Mapping[str, Any]) -> int | None:
         params = self.params(estimator)
         if params.get("eval_fraction"):
             return None  # It sets training rows aside and stops by itself.
@@ -151,29 +80,33 @@ class CatBoost(Booster):
             return _DEFAULT_OD_WAIT
         return super().patience(estimator, fit_params)
 
-    def stopper_options(self, estimator: Any, fit_params: Mapping[str, Any]) -> dict[str, Any]:
+    def stopper_options(
+        self, estimator: catboost.CatBoost, fit_params: Mapping[str, Any]
+    ) -> StopperOptions:
         given = {**self.params(estimator), **fit_params}
         least = inf if given.get("use_best_model") is False else given.get("best_model_min_trees")
         return {"min_rounds": least} if least and least > 1 else {}
 
-    def why_cannot_stop(self, estimator: Any) -> str | None:
+    def why_cannot_stop(self, estimator: catboost.CatBoost) -> str | None:
         if not self.params(estimator).get("eval_fraction"):
             return None
         return "It has an eval_fraction of its own. Leave out that, or early_stopping=."
 
-    def can_watch_two(self, estimator: Any) -> bool:
+    def can_watch_two(self, estimator: catboost.CatBoost) -> bool:
         return self.params(estimator).get("task_type") != "GPU"
 
-    def fix_rounds(self, estimator: Any, folds: Sequence[Mapping[str, Any]]) -> None:
+    def fix_rounds(self, estimator: catboost.CatBoost, folds: Sequence[FitInfo]) -> None:
         super().fix_rounds(estimator, folds)
         # The automatic learning rate follows the round count, which has just changed.
         if self.value(estimator, "eta") is None:
             estimator.set_params(learning_rate=np.mean([fold["learning_rate"] for fold in folds]))
 
-    def info(self, estimator: Any) -> dict[str, Any]:
+    def info(self, estimator: catboost.CatBoost) -> FitInfo:
         return {"learning_rate": float(estimator.learning_rate_)}
 
-    def kinds(self, estimator: Any, fit_params: Mapping[str, Any], stops: bool) -> Iterator[str]:
+    def numerics(
+        self, estimator: catboost.CatBoost, fit_params: Mapping[str, Any], stops: bool
+    ) -> Iterator[str]:
         given = {**self.params(estimator), **fit_params}
         if (names := list(given.get("class_names", ()))) != sorted(names):
             yield "catboost's class order"
@@ -192,19 +125,19 @@ class CatBoost(Booster):
             or self._reports_variants_of_its_metric(estimator)
         ):
             yield "stopping options"
-        fixed_rate = any(self.value(estimator, name) is not None for name in _FIXING_THE_RATE)
+        fixed_rate = any(self.value(estimator, name) is not None for name in _RATE_FIXING_PARAMS)
         if not fixed_rate and self.value(estimator, "loss_function") in _AUTOMATIC_RATE_LOSSES:
             yield "catboost's automatic learning rate"
         constraints = given.get("monotone_constraints")
-        shrinks_by_default = (
-            given.get("langevin", given.get("diffusion_temperature"))
-            or (isinstance(constraints, Mapping) and any(constraints.values()))
-            or (not isinstance(constraints, Mapping) and "1" in str(constraints))
-        )
+        if isinstance(constraints, Mapping):
+            monotone = any(constraints.values())
+        else:
+            monotone = "1" in str(constraints)
+        shrinks_by_default = given.get("langevin", given.get("diffusion_temperature")) or monotone
         if given.get("posterior_sampling") or given.get("model_shrink_rate", shrinks_by_default):
             yield "catboost's model shrinkage"
 
-    def relabel(self, estimator: Any, codes: Mapping[Any, int | None]) -> None:
+    def relabel(self, estimator: catboost.CatBoost, codes: ClassCodes) -> None:
         params = self.params(estimator)
         labels = list(params.get("class_names", sorted(codes)))
         present = [label for label in codes if codes[label] is not None]
@@ -227,43 +160,37 @@ class CatBoost(Booster):
             raise KeyError(unknown[0])
         estimator.set_params(class_weights=[weights.get(label, 1.0) for label in present])
 
-    def configure(self, estimator: Any, threads: int) -> None:
+    def configure(self, estimator: catboost.CatBoost, threads: int) -> None:
         params = self.params(estimator)
         writes = params.get("allow_writing_files", "train_dir" in params)
         estimator.set_params(thread_count=threads, allow_writing_files=writes)
-        talks = params.get("verbose") or params.get("verbose_eval") or params.get("silent") is False
-        if not talks and "logging_level" not in params:
+        verbose = params.get("verbose") or params.get("verbose_eval")
+        if not verbose and params.get("silent") is not False and "logging_level" not in params:
             self.clear(estimator, _VERBOSITY)
             estimator.set_params(logging_level="Silent")
 
     def input_tags(
-        self, estimator: Any, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
+        self,
+        estimator: catboost.CatBoost,
+        columns: Sequence[Hashable],
+        fit_params: Mapping[str, Any],
     ) -> InputTags:
         given = {**self.params(estimator), **fit_params}
         categorical, text, embeddings = (
-            _named(option, given.get(option), columns) for option in _SPECIAL_COLUMNS
+            _listed_columns(option, given.get(option), columns) for option in _SPECIAL_COLUMNS
         )
-        untouched = [*text, *embeddings]
         return InputTags(
-            "string", True, infinities=True, categorical=categorical, untouched=untouched
+            "string",
+            gaps=True,
+            allow_inf=True,
+            categorical=categorical,
+            raw_columns=[*text, *embeddings],
         )
 
-    def fit(self, estimator: Any, training: Training) -> None:
+    def fit(self, estimator: catboost.CatBoost, training: Training) -> None:
         params, stopper = self.params(estimator), training.stopper
         given = {**params, **training.fit_params}
-        special = {name: given.get(name) for name in _SPECIAL_COLUMNS}
-        if isinstance(X := training.train.X, pd.DataFrame):
-            special["cat_features"] = [name for name in X.columns if X[name].dtype == "category"]
-        parts = [training.train, *training.watched]
-        labels = np.sort(getattr(given.get("init_model"), "classes_", ()))
-        if len(labels) and len(labels) == len(np.unique(training.train.y)):
-            # CatBoost carries on only from a model with the same labels.
-            parts = [part._replace(y=labels[part.y]) for part in parts]
-        threads = params["thread_count"]
-        train, *watched = (
-            catboost.Pool(part.X, part.y, weight=part.weights, thread_count=threads, **special)
-            for part in parts
-        )
+        train, *eval_sets = _pools(training, given, threads=params["thread_count"])
 
         # One fold must not resume from the snapshot of another.
         dropped = [*_SPECIAL_COLUMNS, "save_snapshot"]
@@ -274,7 +201,9 @@ class CatBoost(Booster):
         options = {
             name: value for name, value in training.fit_params.items() if name not in dropped
         }
-        self.clear(estimator, [*dropped, *(_VERBOSITY if options.keys() & _VERBOSITY else ())])
+        if options.keys() & _VERBOSITY:
+            dropped += _VERBOSITY  # CatBoost takes only one of them.
+        self.clear(estimator, dropped)
         if not stopper:
             estimator.fit(train, **options)
             return
@@ -285,32 +214,35 @@ class CatBoost(Booster):
             use_best_model=given.get("use_best_model") is not False,
             best_model_min_trees=self.rounds(estimator),
         )
-        stop = _Stop(stopper, params.get("eval_metric") or self.value(estimator, "loss_function"))
+        callback = _StopperCallback(
+            stopper, params.get("eval_metric") or self.value(estimator, "loss_function")
+        )
         if self.can_watch_two(estimator):
-            options["callbacks"] = [stop, *(options.get("callbacks") or ())]
-            estimator.fit(train, eval_set=watched, **options)
+            options["callbacks"] = [callback, *(options.get("callbacks") or ())]
+            estimator.fit(train, eval_set=eval_sets, **options)
         else:
+            # A GPU fit takes no callbacks, so it stops by itself and its losses are replayed.
             estimator.fit(
-                train, eval_set=watched, early_stopping_rounds=stopper.patience, **options
+                train, eval_set=eval_sets, early_stopping_rounds=stopper.patience, **options
             )
             histories = estimator.get_evals_result()
             for index in range(max(map(len, histories["validation"].values()))):
-                stop.take(histories, index)
+                callback.report(histories, index)
         stopper.start = estimator.tree_count_ - stopper.rounds
 
     def predict(
-        self, estimator: Any, method: str, X: Table, rounds: int | None, threads: int
-    ) -> Any:
+        self, estimator: catboost.CatBoost, method: str, X: Table, rounds: int | None, threads: int
+    ) -> Array:
         model = _undo_shrinkage(estimator, rounds) if rounds else estimator
-        predicted = getattr(model, method)(X, ntree_end=rounds or 0, thread_count=threads)
+        y_pred: Array = getattr(model, method)(X, ntree_end=rounds or 0, thread_count=threads)
         with_variance = self.value(estimator, "loss_function") == "RMSEWithUncertainty"
-        return predicted[:, 0] if with_variance else predicted
+        return y_pred[:, 0] if with_variance else y_pred
 
-    def _reports_variants_of_its_metric(self, estimator: Any) -> bool:
+    def _reports_variants_of_its_metric(self, estimator: catboost.CatBoost) -> bool:
         """Whether the stopping metric is also reported with other options, or without weights."""
         loss = self.value(estimator, "loss_function")
         metric = self.value(estimator, "eval_metric") or loss
-        families = {_parse_metric(metric)[0]} if metric else {"Logloss", "MultiClass", "RMSE"}
+        families = {_parse_metric(metric)[0]} if metric else set(_DEFAULT_LOSSES)
         others = as_list(self.value(estimator, "custom_metric"))
         if loss != metric:
             others.append(loss)
@@ -318,3 +250,101 @@ class CatBoost(Booster):
 
 
 ADAPTER = CatBoost()
+
+
+@dataclass
+class _StopperCallback:
+    """Gives the stopper each round's losses."""
+
+    stopper: Stopper
+    #: The estimator's eval_metric or loss_function, if it sets either.
+    metric: object
+    #: That metric's name in the histories, and the sign that makes it a loss.
+    name: str = ""
+    sign: int = 1
+
+    def after_iteration(self, info: SimpleNamespace) -> bool:
+        return not self.report(info.metrics, -1)
+
+    def report(self, histories: Histories, index: int) -> bool:
+        """Give the stopper the losses of one round, and return whether to stop."""
+        eval_sets = [histories[name] for name in sorted(histories) if name != "learn"]
+        if not self.name:
+            self.name, maximised = _find_metric(self.metric, list(eval_sets[0]))
+            self.sign = -1 if maximised else 1
+        return self.stopper.done([self.sign * metrics[self.name][index] for metrics in eval_sets])
+
+
+def _pools(training: Training, options: Mapping[str, Any], threads: int) -> list[catboost.Pool]:
+    """The training rows and then each eval set."""
+    special = {name: options.get(name) for name in _SPECIAL_COLUMNS}
+    if isinstance(X := training.train.X, pd.DataFrame):
+        special["cat_features"] = [name for name in X.columns if X[name].dtype == "category"]
+    parts = [training.train, *training.eval_sets]
+    labels = np.sort(getattr(options.get("init_model"), "classes_", ()))
+    if len(labels) and len(labels) == len(np.unique(training.train.y)):
+        # CatBoost carries on only from a model with the same labels.
+        parts = [part._replace(y=labels[part.y]) for part in parts]
+    return [
+        catboost.Pool(part.X, part.y, weight=part.weights, thread_count=threads, **special)
+        for part in parts
+    ]
+
+
+def _listed_columns(
+    option: str, given: Iterable[str | int] | None, columns: Sequence[Hashable]
+) -> list[Hashable]:
+    """The columns that an option lists, by name or by position."""
+    listed = [] if given is None else list(given)
+    known = {*columns, *range(len(columns))}
+    if unknown := [column for column in listed if column not in known]:
+        raise KstackError(f"{option} lists {some(unknown)}, which is not among its features.")
+    return [column if isinstance(column, str) else columns[column] for column in listed]
+
+
+def _find_metric(metric: object, reported: Sequence[str]) -> tuple[str, bool]:
+    """A metric's name as CatBoost reports it, and whether it is maximised."""
+    if hasattr(metric, "is_max_optimal"):
+        return type(metric).__name__, metric.is_max_optimal()
+    wanted, options = _parse_metric(metric)
+    families = (wanted,) if metric else _DEFAULT_LOSSES
+    candidates = next(
+        found
+        for family in families
+        if (found := [name for name in reported if _parse_metric(name)[0] == family])
+    )
+    # CatBoost respells the options, and may report one metric under several settings of them.
+    name = min(candidates, key=lambda name: len(_parse_metric(name)[1] ^ options))
+    # CatBoost's own test fails on the multiclass kinds of AUC.
+    return name, name.startswith("AUC") or is_maximizable_metric(name)
+
+
+def _parse_metric(metric: object) -> tuple[str, set[tuple[str, object]]]:
+    """The name and the options in a text like ``Quantile:alpha=0.9``."""
+    name, _, rest = str(metric).partition(":")
+    options: set[tuple[str, object]] = set()
+    for option, value in re.findall(r"(\w+)=([^;]*)", rest.lower()):
+        with suppress(ValueError):
+            value = float(value)
+        options.add((option, value))
+    return name, options
+
+
+def _undo_shrinkage(estimator: catboost.CatBoost, rounds: int) -> catboost.CatBoost:
+    """The model, or a copy, whose first ``rounds`` trees are as they were after that round.
+
+    With a ``model_shrink_rate``, each round scales down the bias and all the trees before it.
+    Monotone constraints, ``langevin`` and ``posterior_sampling`` set such a rate by default.
+    """
+    used = estimator.get_all_params()
+    rate, later = used.get("model_shrink_rate"), np.arange(rounds, estimator.tree_count_)
+    if not rate:
+        return estimator
+    if used["model_shrink_mode"] == "Constant":
+        shrinkage = (1 - rate * used["learning_rate"]) ** len(later)
+    else:
+        shrinkage = float(np.prod(1 - rate / later))
+    scale, bias = estimator.get_scale_and_bias()
+    rescaled = estimator.copy()
+    rescaled.set_scale_and_bias(scale / shrinkage, (np.atleast_1d(bias) / shrinkage).tolist())
+    return rescaled

@@ -1,4 +1,4 @@
-"""XGBoost."""
+"""The adapter for XGBoost."""
 
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -6,69 +6,17 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from xgboost import XGBRFClassifier, XGBRFRegressor
+from xgboost import XGBModel, XGBRFClassifier, XGBRFRegressor
 from xgboost.callback import EarlyStopping, TrainingCallback
 
-from kstack._typing import Table
-from kstack.members.boosters import Booster, Training, as_list, count_present
-from kstack.members.early_stopping import Stopper
+from kstack._compat import xgboost_min_delta
+from kstack._typing import Array, Table
+from kstack.members.boosters import Booster, ClassCodes, Training, as_list, count_present
+from kstack.members.early_stopping import Stopper, StopperOptions
 from kstack.members.preprocessing import InputTags
 
 #: XGBoost maximises the metrics whose names begin with these, except "mape".
 _MAXIMISED = ("auc", "aucpr", "pre", "map", "ndcg")
-
-
-class _Stop(TrainingCallback):
-    def __init__(self, stopper: Stopper, callback: EarlyStopping | None, metrics: Any) -> None:
-        super().__init__()
-        self.stopper, self.callback, self.metrics = stopper, callback, metrics
-
-    def before_training(self, model: Any) -> Any:
-        self.stopper.start = model.num_boosted_rounds()
-        return model
-
-    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        if not self.stopper.rounds:
-            self.name = _deciding(list(next(iter(evals_log.values()))), self.callback)
-            self.sign = -1 if _is_maximised(self.name, self.callback, self.metrics) else 1
-        return self.stopper.done([self.sign * log[self.name][-1] for log in evals_log.values()])
-
-
-def _stopping_callback(estimator: Any) -> EarlyStopping | None:
-    callbacks = estimator.callbacks or ()
-    return next((callback for callback in callbacks if isinstance(callback, EarlyStopping)), None)
-
-
-def _name_of(metric: Any) -> str:
-    return str(getattr(metric, "__name__", metric))
-
-
-def _deciding(names: Sequence[str], callback: EarlyStopping | None) -> str:
-    """As in XGBoost's own early stopping, the last metric decides unless one is named."""
-    return callback.metric_name if callback and callback.metric_name else names[-1]
-
-
-def _is_maximised(name: str, callback: EarlyStopping | None, metrics: Any) -> bool:
-    if callback and callback.maximize is not None:
-        return callback.maximize
-    by_name = name != "mape" and name.startswith(_MAXIMISED)
-    functions = {_name_of(metric): metric for metric in as_list(metrics) if callable(metric)}
-    if name in functions and (by_name or name.endswith("_score")):
-        # Such names mislead in both ways: roc_auc_score and brier_score, auc_metric and mape_loss.
-        return not _is_loss(functions[name])
-    return by_name
-
-
-def _is_loss(function: Callable[..., float]) -> bool:
-    """Whether a metric is seen to be lower for right predictions than for wrong ones."""
-    for n_classes in (2, 3):
-        y = np.arange(12) % n_classes
-        right = np.where(np.eye(n_classes, dtype=bool)[y], 0.9, 0.1 / (n_classes - 1))
-        right = right[:, 1] if n_classes == 2 else right
-        with suppress(Exception), np.errstate(all="ignore"):  # It may take only the other shape.
-            labels = y.astype(np.float32)
-            return bool(function(labels, right) < function(labels, np.roll(right, 1, axis=0)))
-    return False
 
 
 class XGBoost(Booster):
@@ -86,30 +34,29 @@ class XGBoost(Booster):
         ("nthread", "n_jobs"),
     )
 
-    def depends_on_threads(self, estimator: Any) -> bool:
+    def depends_on_threads(self, estimator: XGBModel) -> bool:
         # The default updater of the linear booster lets its threads race for the gradients.
-        return estimator.booster == "gblinear" and self.value(estimator, "updater") in (
-            None,
-            "shotgun",
-        )
+        is_linear = estimator.booster == "gblinear"
+        return is_linear and self.value(estimator, "updater") in (None, "shotgun")
 
-    def gpus(self, estimator: Any) -> list[int] | None:
+    def gpus(self, estimator: XGBModel) -> list[int] | None:
         kind, _, number = str(estimator.device).partition(":")
         if kind not in ("cuda", "gpu"):
             return None
         return [int(number)] if number.isdigit() else []
 
-    def patience(self, estimator: Any, fit_params: Mapping[str, Any]) -> int | None:
+    def patience(self, estimator: XGBModel, fit_params: Mapping[str, Any]) -> int | None:
         callback = _stopping_callback(estimator)
         if callback and callback.rounds > 0:
             return callback.rounds
         return super().patience(estimator, fit_params)
 
-    def stopper_options(self, estimator: Any, fit_params: Mapping[str, Any]) -> dict[str, Any]:
+    def stopper_options(self, estimator: XGBModel, fit_params: Mapping[str, Any]) -> StopperOptions:
         callback = _stopping_callback(estimator)
-        return {"min_delta": callback._min_delta} if callback and callback._min_delta else {}
+        min_delta = xgboost_min_delta(callback) if callback else 0
+        return {"min_delta": min_delta} if min_delta else {}
 
-    def why_cannot_stop(self, estimator: Any) -> str | None:
+    def why_cannot_stop(self, estimator: XGBModel) -> str | None:
         if isinstance(estimator, XGBRFClassifier | XGBRFRegressor):
             return "A random forest is grown in a single round. Give it a fixed number of trees."
         params = self.params(estimator)
@@ -121,7 +68,9 @@ class XGBoost(Booster):
             "number of rounds."
         )
 
-    def kinds(self, estimator: Any, fit_params: Mapping[str, Any], stops: bool) -> Iterator[str]:
+    def numerics(
+        self, estimator: XGBModel, fit_params: Mapping[str, Any], stops: bool
+    ) -> Iterator[str]:
         start = fit_params.get("xgb_model")
         may_have_stopped = hasattr(start, "best_iteration") or isinstance(start, str | os.PathLike)
         if start is not None and (stops or may_have_stopped):
@@ -129,31 +78,33 @@ class XGBoost(Booster):
         if not stops:
             return
         callback, metrics = _stopping_callback(estimator), estimator.eval_metric
-        name = _deciding(["", *map(_name_of, sorted(as_list(metrics), key=callable))], callback)
+        name = _deciding_metric(
+            ["", *map(_name_of, sorted(as_list(metrics), key=callable))], callback
+        )
         # Version 1 had this rule for a direction that the user did not give.
         maximised = name.partition("@")[0] in _MAXIMISED or name.endswith("_score")
         given = callback is not None and callback.maximize is not None
-        turned = not given and maximised != _is_maximised(name, callback, metrics)
-        if turned or self.stopper_options(estimator, fit_params):
+        changed_direction = not given and maximised != _is_maximised(name, callback, metrics)
+        if changed_direction or self.stopper_options(estimator, fit_params):
             yield "stopping options"
 
-    def relabel(self, estimator: Any, codes: Mapping[Any, int | None]) -> None:
+    def relabel(self, estimator: XGBModel, codes: ClassCodes) -> None:
         if str(estimator.objective).startswith("multi:"):
             estimator.set_params(num_class=count_present(codes))
 
-    def configure(self, estimator: Any, threads: int) -> None:
+    def configure(self, estimator: XGBModel, threads: int) -> None:
         self.clear(estimator, ["nthread"])
         estimator.set_params(n_jobs=threads, verbosity=estimator.verbosity or 0)
 
     def input_tags(
-        self, estimator: Any, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
+        self, estimator: XGBModel, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
     ) -> InputTags:
         if estimator.booster == "gblinear":
             return InputTags("indicators", gaps=True, plain_names=True)
         exact = estimator.tree_method == "exact"
-        return InputTags("code" if exact else "category", gaps=True, plain_names=True)
+        return InputTags("ordinal" if exact else "category", gaps=True, plain_names=True)
 
-    def fit(self, estimator: Any, training: Training) -> None:
+    def fit(self, estimator: XGBModel, training: Training) -> None:
         X, y, weights = training.train
         options = {"sample_weight": weights, "verbose": False, **training.fit_params}
         callbacks = [
@@ -162,10 +113,12 @@ class XGBoost(Booster):
             if not isinstance(callback, EarlyStopping)
         ]
         if training.stopper:
-            stop = _Stop(training.stopper, _stopping_callback(estimator), estimator.eval_metric)
+            stop = _StopperCallback(
+                training.stopper, _stopping_callback(estimator), estimator.eval_metric
+            )
             callbacks.append(stop)
-            options["eval_set"] = [(part.X, part.y) for part in training.watched]
-            options["sample_weight_eval_set"] = [part.weights for part in training.watched]
+            options["eval_set"] = [(part.X, part.y) for part in training.eval_sets]
+            options["sample_weight_eval_set"] = [part.weights for part in training.eval_sets]
         estimator.set_params(
             callbacks=callbacks or None,
             early_stopping_rounds=None,
@@ -176,9 +129,70 @@ class XGBoost(Booster):
         estimator.get_booster().set_attr(best_iteration=None)
 
     def predict(
-        self, estimator: Any, method: str, X: Table, rounds: int | None, threads: int
-    ) -> Any:
-        return getattr(estimator, method)(X, **({"iteration_range": (0, rounds)} if rounds else {}))
+        self, estimator: XGBModel, method: str, X: Table, rounds: int | None, threads: int
+    ) -> Array:
+        options = {"iteration_range": (0, rounds)} if rounds else {}
+        return np.asarray(getattr(estimator, method)(X, **options))
 
 
 ADAPTER = XGBoost()
+
+
+class _StopperCallback(TrainingCallback):
+    """Gives the stopper each round's losses. ``callback`` and ``metrics`` are the user's."""
+
+    def __init__(self, stopper: Stopper, callback: EarlyStopping | None, metrics: object) -> None:
+        super().__init__()
+        self.stopper = stopper
+        self.callback = callback
+        self.metrics = metrics
+
+    def before_training(self, model: Any) -> Any:
+        self.stopper.start = model.num_boosted_rounds()
+        return model
+
+    def after_iteration(
+        self, model: object, epoch: int, evals_log: TrainingCallback.EvalsLog
+    ) -> bool:
+        if not self.stopper.rounds:
+            self.name = _deciding_metric(list(next(iter(evals_log.values()))), self.callback)
+            self.sign = -1 if _is_maximised(self.name, self.callback, self.metrics) else 1
+        return self.stopper.done([self.sign * log[self.name][-1] for log in evals_log.values()])
+
+
+def _stopping_callback(estimator: XGBModel) -> EarlyStopping | None:
+    callbacks = estimator.callbacks or ()
+    return next((callback for callback in callbacks if isinstance(callback, EarlyStopping)), None)
+
+
+def _deciding_metric(names: Sequence[str], callback: EarlyStopping | None) -> str:
+    """As in XGBoost's own early stopping, the last metric decides unless one is named."""
+    return callback.metric_name if callback and callback.metric_name else names[-1]
+
+
+def _is_maximised(name: str, callback: EarlyStopping | None, metrics: object) -> bool:
+    if callback and callback.maximize is not None:
+        return callback.maximize
+    by_name = name != "mape" and name.startswith(_MAXIMISED)
+    functions = {_name_of(metric): metric for metric in as_list(metrics) if callable(metric)}
+    if name in functions and (by_name or name.endswith("_score")):
+        # Such names mislead in both ways: roc_auc_score and brier_score, auc_metric and mape_loss.
+        return not _is_loss(functions[name])
+    return by_name
+
+
+def _is_loss(function: Callable[..., float]) -> bool:
+    """Whether a metric is lower for right predictions than for wrong ones, on made-up rows."""
+    for n_classes in (2, 3):
+        y = np.arange(12) % n_classes
+        right = np.where(np.eye(n_classes, dtype=bool)[y], 0.9, 0.1 / (n_classes - 1))
+        if n_classes == 2:
+            right = right[:, 1]
+        with suppress(Exception), np.errstate(all="ignore"):  # It may take only the other shape.
+            labels = y.astype(np.float32)
+            return bool(function(labels, right) < function(labels, np.roll(right, 1, axis=0)))
+    return False
+
+
+def _name_of(metric: object) -> str:
+    return str(getattr(metric, "__name__", metric))
