@@ -26,7 +26,7 @@ class StoppingSplit:
 
     train: Rows
     #: The two halves of the validation rows, or one set of rows taken from the training part.
-    sets: tuple[Rows, ...]
+    eval_sets: tuple[Rows, ...]
 
 
 def stopping_split(

@@ -347,8 +347,8 @@ class EstimatorWrapper:
     def _input_tags(self) -> InputTags:
         has_booster = any(iter_boosters(self.last))
         return InputTags(
-            "ordinal" if has_booster or introspection.has_trees(self.last) else "indicators",
-            gaps=introspection.allows_nan(self.last),
+            "ordinal" if has_booster or introspection.has_trees(self.last) else "onehot",
+            allow_nan=introspection.allows_nan(self.last),
             categories=getattr(self.last, "categorical_features", None) == "from_dtype",
             plain_names=has_booster,
         )

@@ -41,8 +41,8 @@ class InputTags:
 
     #: How text is encoded: as a categorical with numbered levels, as one whose levels are the
     #: texts themselves, as integer codes, or as one-hot columns.
-    text: Literal["category", "string", "ordinal", "indicators"]
-    gaps: bool
+    text: Literal["category", "string", "ordinal", "onehot"]
+    allow_nan: bool
     allow_inf: bool = False
     #: Whether a column that the user made categorical may stay so, whatever ``text`` says.
     categories: bool = False
@@ -94,7 +94,7 @@ def learn_preparation(X: Table, input_tags: InputTags) -> Preparation:
         refuse_collections(X, input_tags.raw_columns)
         encoders = {name: _encoder(column, input_tags) for name, column in X.items()}
         return Preparation(encoders, _names(list(X.columns), input_tags.plain_names))
-    if input_tags.gaps or X.dtype.kind != "f":
+    if input_tags.allow_nan or X.dtype.kind != "f":
         return Preparation(floats=input_tags.floats and sparse.issparse(X) and X.dtype.kind != "f")
     if sparse.issparse(X):
         return Preparation(fill=np.zeros(X.shape[1]))
@@ -166,7 +166,7 @@ def _encoder(column: pd.Series, input_tags: InputTags) -> Encoder:
     to_numbers = None if column.name in input_tags.categorical else number_reader(column)
     if to_numbers is not None:
         # A column with no values at all breaks some estimators that otherwise accept NaN.
-        keeps_nan = input_tags.gaps and column.notna().any()
+        keeps_nan = input_tags.allow_nan and column.notna().any()
         fill = np.nan if keeps_nan else _median(to_numbers(column))
         return partial(_numbers, to_numbers, fill, input_tags.allow_inf)
     if input_tags.text == "string":
@@ -175,7 +175,7 @@ def _encoder(column: pd.Series, input_tags: InputTags) -> Encoder:
     if input_tags.text == "category" or (input_tags.categories and column.dtype == "category"):
         return partial(_categories, levels)
     if input_tags.text == "ordinal":
-        return partial(_codes, levels, np.nan if input_tags.gaps else -1)
+        return partial(_codes, levels, np.nan if input_tags.allow_nan else -1)
     counts = np.bincount(recode(column, levels) + 1, minlength=len(levels) + 1)[1:]
     most_frequent = np.argsort(-counts, kind="stable")[:_MAX_ONE_HOT_LEVELS]
     return partial(_one_hot, levels[np.sort(most_frequent)])

@@ -88,7 +88,7 @@ class TableCleaner(Step):
         self.readers_ = {name: read for name in others if (read := _reader(X[name]))}
         self.dropped_ = [name for name in self.readers_ if _seldom_repeats(X[name])]
         rest = self._taken_apart(X).drop(columns=self.plain_)
-        self.preparation_ = learn_preparation(rest, InputTags("category", gaps=True))
+        self.preparation_ = learn_preparation(rest, InputTags("category", allow_nan=True))
         return self
 
     def transform(self, X: Table) -> pd.DataFrame:
@@ -555,7 +555,7 @@ class OneHotImputer(Step):
     """One-hot encode text, and fill in missing values, as a bare linear model gets them."""
 
     def fit(self, X: Table, y: Any = None) -> Self:
-        self.preparation_ = learn_preparation(X, InputTags("indicators", gaps=False))
+        self.preparation_ = learn_preparation(X, InputTags("onehot", allow_nan=False))
         return self
 
     def transform(self, X: Table) -> Table:

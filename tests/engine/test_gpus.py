@@ -58,13 +58,15 @@ def test_each_librarys_way_of_asking_for_a_gpu(estimator, named):
 
 
 def test_catboosts_way_of_stopping_on_a_gpu_sets_training_rows_aside(monkeypatch):
-    monkeypatch.setattr("kstack.members.boosters.catboost.CatBoost.can_watch_two", lambda *_: False)
+    monkeypatch.setattr(
+        "kstack.members.boosters.catboost.CatBoost.supports_two_eval_sets", lambda *_: False
+    )
     X, y, X_test = numeric("regression")
     rows, model = np.arange(120), booster("catboost", "regression", 300, learning_rate=0.3)
     got = fit_one(Model(model, early_stopping=5), X, y, X_test, cv=[(rows[20:], rows[:20])])
     watch = stopping_split(rows[20:], rows[:20], None, forward=False, cross=False)
     model.set_params(random_seed=42, verbose=False, allow_writing_files=False)
-    aside = X.iloc[watch.sets[0]], y[watch.sets[0]]
+    aside = X.iloc[watch.eval_sets[0]], y[watch.eval_sets[0]]
     model.fit(X.iloc[watch.train], y[watch.train], eval_set=aside, early_stopping_rounds=5)
     assert model.tree_count_ < 300
     assert_allclose(got.test, model.predict(X_test))

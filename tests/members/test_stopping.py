@@ -85,7 +85,7 @@ def test_each_half_is_predicted_at_the_round_that_the_other_picked(library):
 
     models = [shorter(rounds) for rounds in range(1, 31)]
     predicted = np.array([fitted.predict(X) for fitted in models])
-    halves = stopping_split(train, valid, None, forward=False, cross=True).sets
+    halves = stopping_split(train, valid, None, forward=False, cross=True).eval_sets
     power = 1 if library == "lightgbm" else 0.5  # The others follow the root of the squared error.
     curves = [((predicted - y)[:, half] ** 2).mean(axis=1) ** power for half in halves]
     picks = [best_round(curve, patience) for curve in curves]
@@ -128,7 +128,7 @@ def test_forward_splits_stop_on_the_tail_of_the_training_part(library):
     before, after = (fit_one(model, X, t, X_test, cv=TimeSeriesSplit(2)) for t in (y, future))
     assert_array_equal(after.oof, before.oof)
     split = stopping_split(np.arange(80), np.arange(80, 120), None, forward=True, cross=True)
-    assert (list(split.train), list(split.sets[0])) == (list(range(72)), list(range(72, 80)))
+    assert (list(split.train), list(split.eval_sets[0])) == (list(range(72)), list(range(72, 80)))
 
 
 def stopped_on(library, X, y, train, valid, **params):
@@ -155,7 +155,7 @@ def test_a_forward_fold_is_fitted_again_on_its_whole_training_part(library):
 def test_rows_of_one_time_are_set_aside_together():
     rows, times = np.arange(100), np.arange(100)[::-1] // 8
     split = stopping_split(rows, rows[:0], None, forward=True, cross=True, times=times)
-    assert list(split.sets[0]) == list(range(12))
+    assert list(split.eval_sets[0]) == list(range(12))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -182,7 +182,9 @@ def test_a_tail_with_one_class_is_lengthened_until_it_has_two():
 def test_a_half_with_one_class_picks_no_round(library, metric):
     X, y, _ = numeric(n=600)
     train, valid, params = np.arange(200, 600), np.arange(200), {**FAST, **metric}
-    single_class, both_classes = stopping_split(train, valid, None, forward=False, cross=True).sets
+    single_class, both_classes = stopping_split(
+        train, valid, None, forward=False, cross=True
+    ).eval_sets
     y[single_class] = 0
     model = Model(booster(library, rounds=40, **params), early_stopping=4)
     result = fit_one(model, X, y, X, cv=[(train, valid)])

@@ -107,7 +107,7 @@ class Booster(ABC):
         """The further arguments of `Stopper` that the user's parameters or callbacks set."""
         return {}
 
-    def can_watch_two(self, estimator: BaseEstimator) -> bool:
+    def supports_two_eval_sets(self, estimator: BaseEstimator) -> bool:
         """Whether a fit can be stopped by a callback that follows two eval sets."""
         return True
 

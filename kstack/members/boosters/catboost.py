@@ -92,7 +92,7 @@ class CatBoost(Booster):
             return None
         return "It has an eval_fraction of its own. Leave out that, or early_stopping=."
 
-    def can_watch_two(self, estimator: catboost.CatBoost) -> bool:
+    def supports_two_eval_sets(self, estimator: catboost.CatBoost) -> bool:
         return self.params(estimator).get("task_type") != "GPU"
 
     def fix_rounds(self, estimator: catboost.CatBoost, folds: Sequence[FitInfo]) -> None:
@@ -181,7 +181,7 @@ class CatBoost(Booster):
         )
         return InputTags(
             "string",
-            gaps=True,
+            allow_nan=True,
             allow_inf=True,
             categorical=categorical,
             raw_columns=[*text, *embeddings],
@@ -217,7 +217,7 @@ class CatBoost(Booster):
         callback = _StopperCallback(
             stopper, params.get("eval_metric") or self.value(estimator, "loss_function")
         )
-        if self.can_watch_two(estimator):
+        if self.supports_two_eval_sets(estimator):
             options["callbacks"] = [callback, *(options.get("callbacks") or ())]
             estimator.fit(train, eval_set=eval_sets, **options)
         else:

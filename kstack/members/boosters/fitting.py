@@ -39,12 +39,12 @@ class PreparedBooster(PreparedEstimator):
         yield from self._option_numerics
         if not self.spec.patience:
             return
-        cross = self.booster.can_watch_two(self._last)
+        cross = self.booster.supports_two_eval_sets(self._last)
         halves = validation_halves(valid, self.groups) if cross else ()
         if self.forward or (cross and not halves):
             yield "stopping on training rows"
             return
-        eval_sets = halves or self._hold_out(train, HOLDOUT_SHARES[0]).sets
+        eval_sets = halves or self._hold_out(train, HOLDOUT_SHARES[0]).eval_sets
         if not all(map(self._can_score, eval_sets)):
             yield "stopping on a single class"
 
@@ -67,11 +67,11 @@ class PreparedBooster(PreparedEstimator):
     def _fit_with_early_stopping(self, fold: Fold) -> FoldResult | None:
         if not self.spec.patience or fold.index is None:
             return None  # A refit takes its number of rounds from the folds.
-        cross = self.booster.can_watch_two(self._last)
+        cross = self.booster.supports_two_eval_sets(self._last)
         split = stopping_split(
             fold.train, fold.valid, self.groups, forward=self.forward, cross=cross, times=self.times
         )
-        if len(split.sets) == 2:
+        if len(split.eval_sets) == 2:
             return self._fit_on_halves(fold, split)
         info: FitInfo = {}
         if holdout := self._usable_holdout(fold.train, HOLDOUT_SHARES):
@@ -87,11 +87,11 @@ class PreparedBooster(PreparedEstimator):
         # A half with a single class cannot pick a round. Training rows pick one in its place,
         # since the other half must not be predicted at the round that it picked itself.
         fixed = {}
-        if unusable := [k for k, rows in enumerate(split.sets) if not self._can_score(rows)]:
+        if unusable := [k for k, rows in enumerate(split.eval_sets) if not self._can_score(rows)]:
             fixed = dict.fromkeys(unusable, self._rounds_from_holdout(fold))
         model, stopper, info = self._fit_until_stopped(fold, split, fixed)
 
-        first_rows, second_rows = split.sets
+        first_rows, second_rows = split.eval_sets
         first_best, second_best = stopper.best
         first = model.predict(self.take(first_rows), stopper.start + second_best)
         second = model.predict(self.take(second_rows), stopper.start + first_best)
@@ -115,13 +115,14 @@ class PreparedBooster(PreparedEstimator):
         """Return the fitted model, its stopper, and what a refit needs to know."""
         assert self.spec.patience is not None
         sizes = [
-            len(rows) if self.weights is None else self.weights[rows].sum() for rows in split.sets
+            len(rows) if self.weights is None else self.weights[rows].sum()
+            for rows in split.eval_sets
         ]
         fit_params = without_step_prefixes(self.spec.fit_params)
         options = self.booster.stopper_options(self._last, fit_params)
         stopper = Stopper(self.spec.patience, sizes, fixed=fixed, **options)
         fold = replace(fold, train=split.train)
-        model = self._new_model(fold, split.sets, stopper).fit(fold, self._fit_params(fold))
+        model = self._new_model(fold, split.eval_sets, stopper).fit(fold, self._fit_params(fold))
         return model, stopper, {"rounds": stopper.best_overall(), **self.booster.info(model.last)}
 
     def _usable_holdout(self, train: Rows, shares: Sequence[float]) -> StoppingSplit | None:
@@ -129,7 +130,7 @@ class PreparedBooster(PreparedEstimator):
         for share in shares:
             split = self._hold_out(train, share)
             learnable = len(split.train) > 0 and not self._is_constant(split.train)
-            if learnable and self._can_score(split.sets[0]):
+            if learnable and self._can_score(split.eval_sets[0]):
                 return split
         return None
 

@@ -130,7 +130,7 @@ class LightGBM(Booster):
     def input_tags(
         self, estimator: LGBMModel, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
     ) -> InputTags:
-        return InputTags("category", gaps=True, allow_inf=True, plain_names=True, floats=True)
+        return InputTags("category", allow_nan=True, allow_inf=True, plain_names=True, floats=True)
 
     def fit(self, estimator: LGBMModel, training: Training) -> None:
         X, y, weights = training.train

@@ -100,9 +100,9 @@ class XGBoost(Booster):
         self, estimator: XGBModel, columns: Sequence[Hashable], fit_params: Mapping[str, Any]
     ) -> InputTags:
         if estimator.booster == "gblinear":
-            return InputTags("indicators", gaps=True, plain_names=True)
+            return InputTags("onehot", allow_nan=True, plain_names=True)
         exact = estimator.tree_method == "exact"
-        return InputTags("ordinal" if exact else "category", gaps=True, plain_names=True)
+        return InputTags("ordinal" if exact else "category", allow_nan=True, plain_names=True)
 
     def fit(self, estimator: XGBModel, training: Training) -> None:
         X, y, weights = training.train
