@@ -79,7 +79,7 @@ def validate_stacking(stacking: "BaseEstimator") -> tuple[Sequence[str], Sequenc
     return names, estimators
 
 
-def stack_method(stacking: "BaseEstimator", name: str, estimator: "BaseEstimator") -> str:
+def find_stack_method(stacking: "BaseEstimator", name: str, estimator: "BaseEstimator") -> str:
     """The method whose output is stacked. The public ``stack_method_`` exists only after a fit."""
     return str(stacking._method_name(name, estimator, stacking.stack_method))
 

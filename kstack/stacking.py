@@ -20,7 +20,15 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import BaseCrossValidator, GroupKFold, StratifiedGroupKFold, check_cv
 from sklearn.utils import Bunch, indexable
 
-from kstack import _compat
+from kstack._compat import (
+    concatenate_predictions,
+    find_stack_method,
+    fit_and_predict,
+    fit_single_estimator,
+    stacking_base,
+    take_rows,
+    validate_stacking,
+)
 from kstack._typing import Array, FilePath, Kind, Rows, Split, Table
 from kstack.data.folds import Folds
 from kstack.data.target import Target
@@ -41,7 +49,7 @@ NamedEstimators: TypeAlias = Sequence[tuple[str, BaseEstimator]]
 CV: TypeAlias = int | str | BaseCrossValidator | Iterable[Split] | None
 
 
-class _EngineStacking(_compat.stacking_base()):  # type: ignore[misc]
+class _EngineStacking(stacking_base()):  # type: ignore[misc]
     """Comes between scikit-learn's two classes and their shared base, whose ``fit`` it replaces.
 
     So labels are checked and encoded, and new rows are predicted, by scikit-learn itself.
@@ -53,11 +61,11 @@ class _EngineStacking(_compat.stacking_base()):  # type: ignore[misc]
         if isinstance(self.cv, str) and self.cv == "prefit":
             super().fit(X, y, **fit_params)
             return self
-        names, estimators = _compat.validate_stacking(self)
+        names, estimators = validate_stacking(self)
         if unknown := fit_params.keys() - {"sample_weight"}:
             raise TypeError(f"fit takes sample_weight and groups, and not {sorted(unknown)}.")
         specs = [
-            StackedEstimator(name, estimator, _compat.stack_method(self, name, estimator))
+            StackedEstimator(name, estimator, find_stack_method(self, name, estimator))
             for name, estimator in zip(names, estimators, strict=True)
             if estimator != "drop"
         ]
@@ -80,13 +88,13 @@ class _EngineStacking(_compat.stacking_base()):  # type: ignore[misc]
         ]
         if not folds.times_validated.all():
             rows = np.flatnonzero(folds.times_validated)
-            X, y = (_compat.take_rows(data, rows) for data in indexable(X, y))
+            X, y = (take_rows(data, rows) for data in indexable(X, y))
             fit_params = {} if weights is None else {"sample_weight": np.asarray(weights)[rows]}
-        features = _compat.concatenate_predictions(self, X, predictions)
+        features = concatenate_predictions(self, X, predictions)
         # Once woken, BLAS threads spin for a while, and would slow the next fit of a search.
         small = features.shape[0] * features.shape[1] < _MIN_CELLS_FOR_BLAS_THREADS
         with thread_pools().limit(limits=1 if small else None, user_api="blas"):
-            _compat.fit_single_estimator(self.final_estimator_, features, y, fit_params)
+            fit_single_estimator(self.final_estimator_, features, y, fit_params)
         return self
 
     def _folds(self, X: Table, y: Array) -> Folds:
@@ -313,10 +321,10 @@ class PreparedStackedEstimator(Prepared):
             introspection.holding_global_threads(estimator),
         ):
             if fold.index is None:
-                model = _compat.fit_single_estimator(estimator, self.X, y, fit_params)
+                model = fit_single_estimator(estimator, self.X, y, fit_params)
                 return FoldResult(valid=empty, test=empty, kind="value", model=model)
             X, _ = indexable(self.X, y)
-            y_pred = _compat.fit_and_predict(
+            y_pred = fit_and_predict(
                 estimator,
                 X,
                 y,
