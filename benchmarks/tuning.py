@@ -20,7 +20,7 @@ from sklearn.preprocessing import StandardScaler
 from suite import error, split, tables
 
 from kstack import BestWeights, Model, Stack
-from kstack.members.preprocessing import OneHotImputer
+from kstack.presets.transformers import OneHotImputer
 from kstack.tuning.spaces import built_in
 
 TRIALS = 50
