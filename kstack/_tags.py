@@ -29,6 +29,8 @@ class Tag:
         return getattr(import_module(f"kstack.{module}"), name)
 
 
+_COMBINER_RENAMED = {"setting": "context_", "columns_": "row_shape_"}
+
 TAGS = (
     # Public names, which the user's own code may refer to.
     Tag("stack", "stack:Stack", "stack:Stack"),
@@ -64,11 +66,16 @@ TAGS = (
     Tag("search space", "tuning.spaces:BuiltIn", "tuning.spaces:BuiltIn"),
     Tag("search range", "tuning.spaces:Range", "tuning.spaces:Range"),
     # Combiners.
-    Tag("average", "combiners.average:Average", "combiners.average:Average"),
-    Tag("vote", "combiners.average:Vote", "combiners.vote:Vote"),
-    Tag("best weights", "combiners.weights:BestWeights", "combiners.weights:BestWeights"),
-    Tag("linear", "combiners.linear:Linear", "combiners.linear:Linear"),
-    Tag("shrunk", "combiners.linear:Shrunk", "combiners.shrunk:Shrunk"),
+    Tag("average", "combiners.average:Average", "combiners.average:Average", _COMBINER_RENAMED),
+    Tag("vote", "combiners.average:Vote", "combiners.vote:Vote", _COMBINER_RENAMED),
+    Tag(
+        "best weights",
+        "combiners.weights:BestWeights",
+        "combiners.weights:BestWeights",
+        _COMBINER_RENAMED | {"scoring": "scoring_"},
+    ),
+    Tag("linear", "combiners.linear:Linear", "combiners.linear:Linear", _COMBINER_RENAMED),
+    Tag("shrunk", "combiners.linear:Shrunk", "combiners.shrunk:Shrunk", _COMBINER_RENAMED),
     Tag("combiner context", "combiners.base:CombinerContext", "combiners.base:Setting"),
     # Members and their fitted models.
     Tag(
@@ -121,7 +128,12 @@ TAGS = (
     Tag("encode codes", "members.preprocessing:_codes", "models.prepare:_codes"),
     Tag("encode indicators", "members.preprocessing:_indicators", "models.prepare:_indicators"),
     # The default recipe.
-    Tag("table cleaner", "presets.transformers:TableCleaner", "models.recipe.tidy:Tidy"),
+    Tag(
+        "table cleaner",
+        "presets.transformers:TableCleaner",
+        "models.recipe.tidy:Tidy",
+        {"plain_": "numeric_", "readers_": "splitters_"},
+    ),
     Tag("calendar parts", "presets.transformers:_calendar", "models.recipe.tidy:_calendar"),
     Tag("text pieces", "presets.transformers:_pieces", "models.recipe.tidy:_pieces"),
     Tag(
@@ -137,14 +149,24 @@ TAGS = (
         {"scout": "probe"},
     ),
     Tag("encoder levels", "presets.transformers:_Levels", "models.recipe.encoding:_Levels"),
-    Tag("feature scaler", "presets.transformers:FeatureScaler", "models.recipe.scaling:Scaled"),
+    Tag(
+        "feature scaler",
+        "presets.transformers:FeatureScaler",
+        "models.recipe.scaling:Scaled",
+        {"gappy_": "has_missing_", "tailed_": "long_tailed_"},
+    ),
     Tag(
         "importance scaler",
         "presets.transformers:ImportanceScaler",
         "models.recipe.scaling:Emphasised",
         {"scout": "probe"},
     ),
-    Tag("log if skewed", "presets.transformers:LogIfSkewed", "models.recipe.scaling:LogIfSkewed"),
+    Tag(
+        "log if skewed",
+        "presets.transformers:LogIfSkewed",
+        "models.recipe.scaling:LogIfSkewed",
+        {"most_": "cap_"},
+    ),
     Tag("one-hot imputer", "presets.transformers:OneHotImputer", "models.prepare:Numeric"),
     Tag(
         "kernel classifier",

@@ -1,28 +1,69 @@
-"""Means and votes, with weights that the user gives."""
+"""`Average` and `Vote`: the combiners whose weights are given by the user."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kstack._typing import Array, Kind
-from kstack.combiners.base import Combiner, CombinerContext, MemberArrays, Weights, shares_of
+from kstack.combiners.base import Combiner, CombinerContext, MemberArrays
 from kstack.data.target import Target
 from kstack.exceptions import KstackError
-from kstack.messages import some, suggest
+from kstack.messages import count, some, suggest
 from kstack.scoring.kinds import AVERAGES_AS, GET_PROBABILITIES
 from kstack.scoring.metrics import Scoring
 from kstack.scoring.thresholds import decide, default_decision
 
 _HOWS = ("mean", "geometric", "median", "rank")
-#: A member's distribution is kept as at most this many points, with straight lines between.
-_KNOTS = 4096
-_TINY = 1e-15
+#: A member's distribution is kept as at most this many quantiles, and interpolated between them.
+_MAX_QUANTILES = 4096
+_EPS = 1e-15
+
+Weights: TypeAlias = Sequence[float] | Mapping[str, float] | None
 
 
-class Average(Combiner):
+class _GivenWeights(Combiner):
+    """A combiner with a ``weights`` parameter."""
+
+    weights: Weights
+
+    def for_level(self, context: CombinerContext, names: Sequence[str], metric: Scoring) -> Self:
+        combiner = super().for_level(context, names, metric)
+        # ``weights_`` now has them in order, and a cache key must not hold the members' names.
+        combiner.weights = None
+        return combiner
+
+    def _normalised_weights(self, names: Sequence[str]) -> Array:
+        """The weights in the order of ``names``, scaled to sum to one."""
+        if self.weights is None:
+            values = np.ones(len(names))
+        elif hasattr(self.weights, "keys"):  # A dict or a Series.
+            given = list(self.weights.keys())
+            if set(given) != set(names):
+                raise KstackError(
+                    f"Its weights are for {some(given, 20)}, and the level sees "
+                    f"{some(names, 20)}. Give each of those a weight."
+                )
+            by_name = dict(self.weights)
+            values = np.asarray([by_name[name] for name in names], float)
+        else:
+            values = np.asarray(self.weights, float)
+        if values.shape != (len(names),):
+            raise KstackError(
+                f"There are {count(values.size, 'weight')} for {count(len(names), 'member')}. "
+                "Give one for each."
+            )
+        if not np.isfinite(values).all() or values.sum() <= 0:
+            raise KstackError(f"Weights must be finite with a positive sum, not {some(values)}.")
+        return np.asarray(values / values.sum())
+
+
+class Average(_GivenWeights):
     """The mean of the members' predictions; for probabilities, the soft vote.
+
+    Used alone, it needs ``fit`` only for ranks.
 
     Parameters
     ----------
@@ -33,6 +74,10 @@ class Average(Combiner):
         Ranks come from each member's distribution on the training rows, so a row's result does
         not depend on the rows that it is predicted with.
 
+    Attributes
+    ----------
+    weights_ : ndarray of shape (n_members,)
+
     Examples
     --------
     >>> Average(weights=[1, 3]).predict([[0.0, 0.0], [1.0, 2.0]])
@@ -42,121 +87,110 @@ class Average(Combiner):
     def __init__(
         self, weights: Weights = None, how: Literal["mean", "geometric", "median", "rank"] = "mean"
     ) -> None:
-        if how not in _HOWS:
-            raise KstackError(f"There is no average {how!r}. {suggest(how, _HOWS)}")
         self.weights = weights
         self.how = how
+        self._check_params()
 
-    def predict(self, members: Sequence[Any]) -> Array:
-        if self.how != "rank" and not hasattr(self, "weights_"):
+    def predict(self, members: Sequence[ArrayLike]) -> Array:
+        """Average a list with one array of predictions for each member."""
+        if self.how != "rank" and not self.__sklearn_is_fitted__():
             return copy.copy(self).fit(members).predict(members)
         return super().predict(members)
 
-    def read_target(self, panel: MemberArrays, y: Any, metric: Scoring | None = None) -> Target:
-        if y is not None:
-            return super().read_target(panel, y)
-        classes = len(panel.shape) == 2 and np.allclose(panel.arrays[0].sum(axis=1), 1, atol=1e-3)
-        return Target("y", "multiclass" if classes else "regression", np.empty(0), None)
+    def output(self) -> tuple[Kind, float]:
+        kind = "rank" if self.how == "rank" else AVERAGES_AS[self.context_.kinds[0]]
+        if kind == "margin":
+            return kind, float(self.weights_ @ self.context_.thresholds)
+        return kind, 0.5
 
-    def prepare(
-        self, setting: CombinerContext, names: Sequence[str], metric: Scoring | None
-    ) -> None:
-        self.setting, self.weights_ = setting, shares_of(self.weights, names)
-        if metric is not None:
-            self.weights = None  # They are now in order, and a cache key holds no names.
-        kinds = [AVERAGES_AS[kind] for kind in setting.kinds]
-        odd = [kind for kind in kinds if kind in ("margin", "rank")]
+    def learn(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> None:
         if self.how == "rank":
-            if metric is not None and setting.target.task == "regression":
+            self.distributions_ = [
+                [_distribution(column) for column in _columns(members.member(number))]
+                for number in range(len(members))
+            ]
+
+    def combine(self, members: MemberArrays) -> Array:
+        if self.how == "rank":
+            return self._mean_rank(members)
+        # On the log scale, the plain mean is the geometric one.
+        if self.how == "mean" or (self.how == "geometric" and self.context_.log):
+            combined = members.weighted_sum(self.weights_)
+        else:
+            average = self._median if self.how == "median" else self._geometric_mean
+            combined = np.empty(members.shape)
+            for part, block in members.blocks():
+                combined[part] = average(block)
+        return as_probabilities(combined) if self.output()[0] == "probability" else combined
+
+    def _check_params(self) -> None:
+        if self.how not in _HOWS:
+            raise KstackError(f"There is no average {self.how!r}. {suggest(self.how, _HOWS)}")
+
+    def _read_target(
+        self, members: MemberArrays, y: ArrayLike | None, metric: Scoring | None = None
+    ) -> Target:
+        if y is not None:
+            return super()._read_target(members, y)
+        first = members.arrays[0]
+        sums_to_one = first.ndim == 2 and np.allclose(first.sum(axis=1), 1, atol=1e-3)
+        return Target("y", "multiclass" if sums_to_one else "regression", np.empty(0), None)
+
+    def _prepare(
+        self, context: CombinerContext, names: Sequence[str], metric: Scoring | None
+    ) -> None:
+        self.context_ = context
+        self.weights_ = self._normalised_weights(names)
+        kinds = [AVERAGES_AS[kind] for kind in context.kinds]
+        uncalibrated = next((kind for kind in kinds if kind in ("margin", "rank")), None)
+        if self.how == "rank":
+            in_stack = metric is not None
+            if in_stack and context.target.task == "regression":
                 raise KstackError("A mean of ranks is not on the target's scale. Use how='mean'.")
-        elif odd and (len(set(kinds)) > 1 or self.how == "geometric"):
-            which = some([name for name, kind in zip(names, kinds, strict=True) if kind == odd[0]])
+        elif uncalibrated and (len(set(kinds)) > 1 or self.how == "geometric"):
+            which = [name for name, kind in zip(names, kinds, strict=True) if kind == uncalibrated]
             raise KstackError(
-                f"The {odd[0]}s of {which} cannot be averaged as probabilities. Use BestWeights(), "
-                f"Linear() or Average(how='rank'), which take any kind. Or: {GET_PROBABILITIES}."
+                f"The {uncalibrated}s of {some(which)} cannot be averaged as probabilities. Use "
+                "BestWeights(), Linear() or Average(how='rank'), which take any kind. "
+                f"Or: {GET_PROBABILITIES}."
             )
         if self.how == "median" and self.weights_.min() < 0:
             raise KstackError("A median takes no negative weights.")
 
-    def output(self) -> tuple[Kind, float]:
-        kind = "rank" if self.how == "rank" else AVERAGES_AS[self.setting.kinds[0]]
-        return kind, float(self.weights_ @ self.setting.thresholds) if kind == "margin" else 0.5
-
-    def learn(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
-        if self.how == "rank":
-            self.distributions_ = [
-                [_distribution(column) for column in _columns(panel.member(number))]
-                for number in range(len(panel))
-            ]
-
-    def combine(self, panel: MemberArrays) -> Array:
-        if self.how == "rank":
-            return self._mean_rank(panel)
-        # On the log scale, the plain mean is the geometric one.
-        if self.how == "mean" or (self.how == "geometric" and self.setting.log):
-            combined = panel.weighted_sum(self.weights_)
-        else:
-            combined = np.empty(panel.shape)
-            for part, block in panel.blocks():
-                combined[part] = (
-                    self._median(block) if self.how == "median" else self._geometric(block)
-                )
-        in_shares = self.output()[0] == "probability"
-        return as_probabilities(combined) if in_shares else combined
-
-    def _mean_rank(self, panel: MemberArrays) -> Array:
-        total = np.zeros(panel.shape)
+    def _mean_rank(self, members: MemberArrays) -> Array:
+        total = np.zeros(members.shape)
         for number, distributions in enumerate(self.distributions_):
-            each = zip(_columns(total), _columns(panel.member(number)), distributions, strict=True)
-            for own_total, column, (values, ranks) in each:
-                own_total += self.weights_[number] * np.interp(column, values, ranks)
+            columns = _columns(members.member(number))
+            for column_total, column, (quantiles, ranks) in zip(
+                _columns(total), columns, distributions, strict=True
+            ):
+                column_total += self.weights_[number] * np.interp(column, quantiles, ranks)
         return total
 
     def _median(self, block: Array) -> Array:
         order = block.argsort(axis=0)
-        reached, values = self.weights_[order].cumsum(axis=0), np.take_along_axis(block, order, 0)
+        values = np.take_along_axis(block, order, 0)
+        cumulative = self.weights_[order].cumsum(axis=0)
         # Where exactly half the weight lies on each side, the median is between two members.
-        middles = [(reached > 0.5 + slack).argmax(axis=0)[None] for slack in (-1e-12, 1e-12)]
+        middles = [(cumulative > 0.5 + slack).argmax(axis=0)[None] for slack in (-1e-12, 1e-12)]
         return np.asarray(np.mean([np.take_along_axis(values, at, 0)[0] for at in middles], axis=0))
 
-    def _geometric(self, block: Array) -> Array:
+    def _geometric_mean(self, block: Array) -> Array:
         if block.min() < 0:
             raise KstackError("A geometric mean takes no negative predictions. Use how='mean'.")
 
         def mean(values: Array) -> Array:
-            return np.asarray(
-                np.exp(np.tensordot(self.weights_, np.log(np.maximum(values, _TINY)), 1))
-            )
+            logs = np.log(np.maximum(values, _EPS))
+            return np.asarray(np.exp(np.tensordot(self.weights_, logs, 1)))
 
-        positive = mean(block)
-        binary = self.setting.target.task == "binary"
-        return positive / (positive + mean(1 - block)) if binary else positive
-
-
-def as_probabilities(values: Array) -> Array:
-    """Bring a combination back between 0 and 1, with rows that sum to one."""
-    if values.ndim == 1:
-        return np.clip(values, 0, 1)
-    values = np.maximum(values, _TINY)
-    return np.asarray(values / values.sum(axis=1, keepdims=True))
+        combined = mean(block)
+        if self.context_.target.task == "binary":
+            combined /= combined + mean(1 - block)
+        return combined
 
 
-def _columns(values: Array) -> Any:
-    return values.T if values.ndim == 2 else [values]
-
-
-def _distribution(column: Array) -> tuple[Array, Array]:
-    """Some of the values, and the share of rows below each, counting half of its ties."""
-    ordered = np.sort(column)
-    values = np.unique(
-        ordered[np.linspace(0, len(column) - 1, min(len(column), _KNOTS)).round().astype(int)]
-    )
-    below = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
-    return values, below / (2 * len(column))
-
-
-class Vote(Combiner):
-    """The class with the most weight among the members' own picks.
+class Vote(_GivenWeights):
+    """The hard vote: each member predicts a class, and the class with the most weight wins.
 
     A tie goes to the first of the tied classes in sorted order, as in scikit-learn, or in the
     stack's order where that differs. So the positive class never wins one.
@@ -165,6 +199,10 @@ class Vote(Combiner):
     ----------
     weights : list or dict, optional
         One weight for each member, in order or by name.
+
+    Attributes
+    ----------
+    weights_ : ndarray of shape (n_members,)
 
     Examples
     --------
@@ -177,64 +215,96 @@ class Vote(Combiner):
     def __init__(self, weights: Weights = None) -> None:
         self.weights = weights
 
-    def fit(self, members: Sequence[Any], y: Any = None, sample_weight: Any = None) -> Self:
-        return (
-            self
-            if _holds_labels(MemberArrays.of(members))
-            else super().fit(members, y, sample_weight)
-        )
+    def fit(
+        self,
+        members: Sequence[ArrayLike],
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Learn the classes from ``y``. Members that give labels need neither this nor ``y``."""
+        arrays = MemberArrays.of(members)
+        if not _holds_labels(arrays):
+            return super().fit(members, y, sample_weight)
+        self._reset()
+        self.weights_ = self._normalised_weights(arrays.names)
+        self.row_shape_ = ()
+        return self
 
-    def predict(self, members: Sequence[Any]) -> Array:
-        panel = MemberArrays.of(members)
-        if hasattr(self, "setting") or not _holds_labels(panel):
-            won = super().predict(members)
-            return np.asarray(
-                self.setting.target.labels[won.argmax(axis=1) if won.ndim == 2 else won.astype(int)]
-            )
-        classes, picks = np.unique(panel.arrays, return_inverse=True)
-        shares = shares_of(self.weights, [f"member {k}" for k in range(len(panel))])
-        return np.asarray(classes[_winners(picks.reshape(len(panel), -1), shares, len(classes))])
-
-    def prepare(
-        self, setting: CombinerContext, names: Sequence[str], metric: Scoring | None
-    ) -> None:
-        if setting.target.task == "regression":
-            raise KstackError("Vote is for classes. For values, use Average(how='median').")
-        if "rank" in setting.kinds:
-            raise KstackError(
-                f"The ranks of {names[setting.kinds.index('rank')]} name no class to vote for. "
-                "Leave it out with inputs=, or use Average(how='rank')."
-            )
-        self.setting, self.weights_ = setting, shares_of(self.weights, names)
-        if metric is not None:
-            self.weights = None  # They are now in order, and a cache key holds no names.
+    def predict(self, members: Sequence[ArrayLike]) -> Array:
+        """The winning labels, from a list with one array of predictions for each member."""
+        arrays = MemberArrays.of(members)
+        if _holds_labels(arrays) and not hasattr(self, "context_"):
+            classes, votes = np.unique(arrays.arrays, return_inverse=True)
+            weights = self._normalised_weights(arrays.names)
+            codes = _winners(votes.reshape(len(arrays), -1), weights, len(classes))
+            return np.asarray(classes[codes])
+        won = super().predict(members)
+        codes = won.argmax(axis=1) if won.ndim == 2 else won.astype(int)
+        return np.asarray(self.context_.target.labels[codes])
 
     def output(self) -> tuple[Kind, float]:
         return "label", 0.5
 
-    def learn(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
+    def learn(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> None:
         """The weights are given, so there is nothing to learn."""
 
-    def combine(self, panel: MemberArrays) -> Array:
-        target = self.setting.target
-        each = enumerate(zip(self.setting.kinds, self.setting.thresholds, strict=True))
-        picks = (
-            decide(panel.member(number), default_decision(target, threshold), target, kind)
-            for number, (kind, threshold) in each
+    def combine(self, members: MemberArrays) -> Array:
+        context, target = self.context_, self.context_.target
+        decisions = [default_decision(target, threshold) for threshold in context.thresholds]
+        votes = (
+            decide(members.member(number), decisions[number], target, kind)
+            for number, kind in enumerate(context.kinds)
         )
-        won = _winners(picks, self.weights_, len(target.labels))
+        won = _winners(votes, self.weights_, len(target.labels))
         return won.astype(float) if target.task == "binary" else np.eye(len(target.labels))[won]
 
+    def _prepare(
+        self, context: CombinerContext, names: Sequence[str], metric: Scoring | None
+    ) -> None:
+        if context.target.task == "regression":
+            raise KstackError("Vote is for classes. For values, use Average(how='median').")
+        if "rank" in context.kinds:
+            raise KstackError(
+                f"The ranks of {names[context.kinds.index('rank')]} name no class to vote for. "
+                "Leave it out with inputs=, or use Average(how='rank')."
+            )
+        self.context_ = context
+        self.weights_ = self._normalised_weights(names)
 
-def _holds_labels(panel: MemberArrays) -> bool:
-    whole = all(one.dtype.kind != "f" or not (one % 1).any() for one in panel.arrays)
-    return len(panel.shape) == 1 and whole
+
+def as_probabilities(values: Array) -> Array:
+    """Bring a combination back between 0 and 1, with rows that sum to one."""
+    if values.ndim == 1:
+        return np.clip(values, 0, 1)
+    values = np.maximum(values, _EPS)
+    return np.asarray(values / values.sum(axis=1, keepdims=True))
 
 
-def _winners(picks: Any, shares: Array, n_classes: int) -> Array:
+def _columns(values: Array) -> list[Array]:
+    """A view of each column."""
+    return list(values.T) if values.ndim == 2 else [values]
+
+
+def _distribution(column: Array) -> tuple[Array, Array]:
+    """Some quantiles, and the share of rows below each, counting half of its ties."""
+    ordered = np.sort(column)
+    positions = np.linspace(0, len(column) - 1, min(len(column), _MAX_QUANTILES))
+    quantiles = np.unique(ordered[positions.round().astype(int)])
+    below = ordered.searchsorted(quantiles, "left") + ordered.searchsorted(quantiles, "right")
+    return quantiles, below / (2 * len(column))
+
+
+def _holds_labels(members: MemberArrays) -> bool:
+    if len(members.shape) != 1:
+        return False
+    return not any(array.dtype.kind == "f" and (array % 1).any() for array in members.arrays)
+
+
+def _winners(votes: Iterable[Array], weights: Array, n_classes: int) -> Array:
+    """The class code with the most weight in each row, given each member's class codes."""
     tally = sum(
-        share * (own[:, None] == np.arange(n_classes))
-        for own, share in zip(picks, shares, strict=True)
+        weight * (codes[:, None] == np.arange(n_classes))
+        for codes, weight in zip(votes, weights, strict=True)
     )
-    # Rounded, so that sums of shares that ought to tie do.
+    # Rounded, so that floating-point error does not break a tie.
     return np.asarray(np.round(tally, 12).argmax(axis=1))

@@ -1,14 +1,21 @@
-"""What all combiners share: they work alone on a list of arrays, and as a member of a level."""
+"""The combiner interface, and the list of predictions that every combiner works on.
+
+Used alone, a combiner is a scikit-learn estimator with `Combiner.fit` and `Combiner.predict`.
+In a stack, `Combiner.for_level` sets up a copy, and each fold calls `Combiner.fit_arrays` and
+`Combiner.predict_arrays`. Both ways end in a subclass's `Combiner.learn` and `Combiner.combine`.
+"""
 
 import copy
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 
 from kstack._typing import Array, Kind, Rows
 from kstack.data.target import Target, make_target
@@ -19,7 +26,16 @@ from kstack.scoring.kinds import to_log
 from kstack.scoring.metrics import Scoring
 
 #: A block of about this many numbers stays in the processor's cache while it is worked on.
-_BLOCK = 500_000
+_BLOCK_SIZE = 500_000
+#: Above this many numbers, the size of a working copy matters more than its last digits.
+_MAX_FLOAT64_SIZE = 2_000_000
+
+#: Some consecutive rows, and an array of members (or features) by those rows.
+Block: TypeAlias = tuple[slice, Array]
+
+
+class CombinerNotFittedError(KstackError, NotFittedError):  # type: ignore[misc]
+    """Raised by ``predict`` before ``fit``. Either library's exception catches it."""
 
 
 @dataclass(frozen=True)
@@ -32,29 +48,27 @@ class MemberArrays:
     log: bool = False
 
     @classmethod
-    def of(cls, members: Sequence[Any]) -> "MemberArrays":
+    def of(cls, members: Sequence[ArrayLike]) -> "MemberArrays":
         """Check what the user passed to a combiner."""
-        if (
-            isinstance(members, np.ndarray | Mapping)
-            or hasattr(members, "columns")
-            or not len(members)
-        ):
+        is_table = isinstance(members, np.ndarray | Mapping) or hasattr(members, "columns")
+        if is_table or not len(members):
             raise KstackError(
                 "A combiner takes a list with one array for each member. For a matrix with a "
                 "column for each member, pass list(matrix.T)."
             )
-        if names := [list(m.columns) for m in members if hasattr(m, "columns") and m.shape[1] > 1]:
-            members = [
-                m[names[0]] if set(getattr(m, "columns", ())) == set(names[0]) else m
-                for m in members
-            ]
-        arrays = [np.asarray(member) for member in members]
+        arrays = _aligned_arrays(members)
         arrays = [array[:, 0] if array.shape[1:] == (1,) else array for array in arrays]
         if len(shapes := {array.shape for array in arrays}) > 1:
             raise KstackError(f"The members' predictions differ in shape: {some(shapes)}.")
-        gaps = [k for k, a in enumerate(arrays) if a.dtype.kind == "f" and not np.isfinite(a).all()]
-        if gaps:
-            raise KstackError(f"Members {some(gaps)} hold NaN or infinity. Leave those rows out.")
+        not_finite = [
+            number
+            for number, array in enumerate(arrays)
+            if array.dtype.kind == "f" and not np.isfinite(array).all()
+        ]
+        if not_finite:
+            raise KstackError(
+                f"Members {some(not_finite)} hold NaN or infinity. Leave those rows out."
+            )
         return cls(arrays)
 
     def __len__(self) -> int:
@@ -67,9 +81,14 @@ class MemberArrays:
         return (len(first if self.rows is None else self.rows), *first.shape[1:])
 
     @property
-    def dtype(self) -> Any:
-        """The type for a working copy: float32 where its size matters more than its last digits."""
-        return np.float32 if len(self) * np.prod(self.shape) > 2_000_000 else np.float64
+    def dtype(self) -> type[np.floating]:
+        """The type for a working copy: float32 if it is large."""
+        return np.float32 if len(self) * np.prod(self.shape) > _MAX_FLOAT64_SIZE else np.float64
+
+    @property
+    def names(self) -> list[str]:
+        """What messages call the members outside a stack, where they have no names."""
+        return [f"member {number}" for number in range(len(self))]
 
     def member(self, number: int, part: slice = slice(None)) -> Array:
         """One member's predictions."""
@@ -77,68 +96,43 @@ class MemberArrays:
         values = array[part] if self.rows is None else array.take(self.rows[part], axis=0)
         return to_log(values) if self.log else values
 
-    def only(self, rows: Rows) -> "MemberArrays":
-        """Some of the rows."""
+    def take(self, rows: Rows) -> "MemberArrays":
+        """Some of the rows, without copying them."""
         return MemberArrays(self.arrays, rows if self.rows is None else self.rows[rows], self.log)
 
     def blocks(
-        self, dtype: Any = np.float64, less: Array | None = None
-    ) -> Iterator[tuple[slice, Array]]:
-        """Each run of rows, with a members-by-rows array of it that is the caller's to change.
+        self, dtype: type[np.floating] = np.float64, minus: Array | None = None
+    ) -> Iterator[Block]:
+        """The rows in blocks. Each block is a new array, which the caller may change.
 
-        ``less`` is subtracted from each member before it is rounded to ``dtype``.
+        ``minus`` is subtracted from each member before it is rounded to ``dtype``.
         """
         n_rows, *columns = self.shape
-        step = max(2048, _BLOCK // (len(self) * int(np.prod(columns))))
+        step = max(2048, _BLOCK_SIZE // (len(self) * int(np.prod(columns))))
         for start in range(0, n_rows, step):
             part = slice(start, min(start + step, n_rows))
-            block = np.empty((len(self), part.stop - start, *columns), dtype)
+            block: Array = np.empty((len(self), part.stop - start, *columns), dtype)
             for number in range(len(self)):
-                if less is None:
-                    block[number] = self.member(number, part)
+                values = self.member(number, part)
+                if minus is None:
+                    block[number] = values
                 else:
-                    np.subtract(
-                        self.member(number, part), less[part], block[number], casting="same_kind"
-                    )
+                    np.subtract(values, minus[part], out=block[number], casting="same_kind")
             yield part, block
 
     def weighted_sum(self, weights: Array) -> Array:
+        """The sum of the members times their weights. Those of weight zero are not read."""
         total = np.zeros(self.shape)
         for number in np.flatnonzero(weights):
             total += weights[number] * self.member(int(number))
         return total
 
 
-def covariance(blocks: Iterator[tuple[slice, Array]], weights: Array | None) -> tuple[Array, Array]:
-    """The weighted mean of each row of some blocks, and the sums of products about the means."""
-    sums: Any = 0.0
-    products: Any = 0.0
-    total, origin = 0.0, np.empty(0)
-    for part, block in blocks:
-        flat = block.reshape(len(block), -1)
-        # Members often correlate above 0.99, so products about zero would lose their differences.
-        origin = origin if part.start else flat.mean(axis=1)
-        flat -= origin[:, None]
-        own = (
-            np.ones(flat.shape[1])
-            if weights is None
-            else np.repeat(weights[part], block[0, 0].size)
-        )
-        total, sums = total + own.sum(), sums + flat @ own
-        if weights is not None:
-            flat *= np.sqrt(own)
-        products = products + flat @ flat.T
-    return np.asarray(origin + sums / total), np.asarray(products - np.outer(sums, sums) / total)
-
-
-Weights = Sequence[float] | Mapping[str, float] | None
-
-
 @dataclass(frozen=True)
 class CombinerContext:
-    """What a combiner knows apart from the numbers."""
+    """What a combiner knows about the target and the members, apart from their values."""
 
-    #: Its ``y`` is empty: a fit is given its own rows.
+    #: Its ``y`` is empty, since each fit is given the target of its training rows.
     target: Target
     kinds: Sequence[Kind]
     thresholds: Sequence[float]
@@ -146,135 +140,211 @@ class CombinerContext:
     log: bool = False
 
 
-class Combiner(ABC):
-    """A member that takes the predictions below it as a list of arrays."""
+class Combiner(BaseEstimator, ABC):  # type: ignore[misc]
+    """An estimator whose input is a list with one array of predictions for each member."""
 
     weights_: Array
-    setting: CombinerContext
+    context_: CombinerContext
 
-    def __repr__(self) -> str:
-        defaults = inspect.signature(type(self)).parameters
-        given = {name: getattr(self, name) for name in defaults}
-        shown = [f"{k}={v!r}" for k, v in given.items() if repr(v) != repr(defaults[k].default)]
-        return f"{type(self).__name__}({', '.join(shown)})"
+    def fit(
+        self,
+        members: Sequence[ArrayLike],
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Learn how to combine the members.
 
-    def fit(self, members: Sequence[Any], y: Any = None, sample_weight: Any = None) -> Self:
-        """Learn from one array of predictions for each member.
+        Parameters
+        ----------
+        members : list of array-like
+            One array of predictions for each member. For classes, it holds the positive class's
+            probability, or a column for each class in sorted order. Values outside 0 to 1 are
+            taken for margins.
+        y : array-like of shape (n_rows,), optional
+            The target. `Average` can do without it.
+        sample_weight : array-like of shape (n_rows,), optional
 
-        For classes, an array holds the positive class's probability, or a column for each class
-        in sorted order. Values outside 0 to 1 are taken for margins.
+        Returns
+        -------
+        self
         """
-        panel = MemberArrays.of(members)
+        self._reset()
+        arrays = MemberArrays.of(members)
         for name, values in (("y", y), ("sample_weight", sample_weight)):
-            if values is not None and np.shape(values) != panel.shape[:1]:
+            if values is not None and np.shape(values) != arrays.shape[:1]:
                 raise KstackError(
                     f"{name} has shape {np.shape(values)}, and the members have "
-                    f"{count(panel.shape[0], 'row')}."
+                    f"{count(arrays.shape[0], 'row')}."
                 )
-        target = self.read_target(panel, y)
-        regression = target.task == "regression"
-        kinds: list[Kind] = [
-            "value"
-            if regression
-            else "probability"
-            if 0 <= one.min() <= one.max() <= 1
-            else "margin"
-            for one in panel.arrays
-        ]
+        target = self._read_target(arrays, y)
+        kinds = [_infer_kind(array, target) for array in arrays.arrays]
         thresholds = [0.0 if kind == "margin" else 0.5 for kind in kinds]
-        setting = CombinerContext(replace(target, y=target.y[:0]), kinds, thresholds)
-        self.prepare(setting, [f"member {k}" for k in range(len(panel))], None)
-        weights = None if sample_weight is None else check_weights(pd.Series(sample_weight))
-        self.fit_panel(panel, target.y, weights)
-        self.columns_ = panel.shape[1:]
+        context = CombinerContext(replace(target, y=target.y[:0]), kinds, thresholds)
+        self._prepare(context, arrays.names, None)
+        if isinstance(sample_weight, pd.Series):
+            sample_weight = check_weights(sample_weight)
+        elif sample_weight is not None:
+            sample_weight = check_weights(pd.Series(np.asarray(sample_weight)))
+        self.fit_arrays(arrays, target.y, sample_weight)
+        self.row_shape_ = arrays.shape[1:]
         return self
 
-    def predict(self, members: Sequence[Any]) -> Array:
-        """Combine one array of predictions for each member."""
-        panel = MemberArrays.of(members)
-        if not hasattr(self, "weights_"):
-            raise KstackError(f"Call fit before predict on this {type(self).__name__}.")
-        if (len(panel), panel.shape[1:]) != (len(self.weights_), self.columns_):
+    def predict(self, members: Sequence[ArrayLike]) -> Array:
+        """Combine the members' predictions.
+
+        Parameters
+        ----------
+        members : list of array-like
+            One array for each member, in the same order and form as for `fit`.
+
+        Returns
+        -------
+        ndarray
+            Of the same shape as one member.
+        """
+        arrays = MemberArrays.of(members)
+        if not (self.__sklearn_is_fitted__() and hasattr(self, "context_")):
+            raise CombinerNotFittedError(f"Call fit before predict on this {type(self).__name__}.")
+        if (len(arrays), arrays.shape[1:]) != (len(self.weights_), self.row_shape_):
             raise KstackError(
                 f"It was fitted on {len(self.weights_)} members with rows of shape "
-                f"{self.columns_}, not on {len(panel)} with rows of shape {panel.shape[1:]}."
+                f"{self.row_shape_}, not on {len(arrays)} with rows of shape {arrays.shape[1:]}."
             )
-        return self.predict_panel(panel)
+        return self.predict_arrays(arrays)
 
-    def read_target(self, panel: MemberArrays, y: Any, metric: Scoring | None = None) -> Target:
-        """The target when used alone. Without a metric, the members' shape says what it is."""
+    def __sklearn_is_fitted__(self) -> bool:
+        # It is set last, so a fit that failed halfway does not count.
+        return hasattr(self, "row_shape_")
+
+    # What a stack calls.
+
+    def for_level(self, context: CombinerContext, names: Sequence[str], metric: Scoring) -> Self:
+        """An unfitted copy that is set up for a level. Its attributes make up the cache key."""
+        combiner = copy.copy(self)
+        combiner._reset()
+        combiner._prepare(context, names, metric)
+        return combiner
+
+    def fit_arrays(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> None:
+        """Fit on input that has been checked, with classes as codes."""
+        log = self.context_.log
+        self.learn(replace(members, log=log), np.log1p(y) if log else y, sample_weight)
+
+    def predict_arrays(self, members: MemberArrays) -> Array:
+        """Predict from input that has been checked."""
+        combined = self.combine(replace(members, log=self.context_.log))
+        return np.expm1(combined) if self.context_.log else combined
+
+    def numerics(self) -> list[str]:
+        """The entries of `kstack.members.base.VERSIONS` that its fits depend on."""
+        return ["combiners"]
+
+    def output(self) -> tuple[Kind, float]:
+        """The kind and threshold of what it predicts."""
+        kind: Kind = "value" if self.context_.target.task == "regression" else "probability"
+        return kind, 0.5
+
+    # What a subclass provides.
+
+    @abstractmethod
+    def learn(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> None:
+        """Set ``weights_``, and whatever else `combine` needs."""
+
+    @abstractmethod
+    def combine(self, members: MemberArrays) -> Array:
+        """The combined predictions."""
+
+    def _check_params(self) -> None:
+        """Refuse bad parameters: in the constructor, and again at fit, after any `set_params`."""
+
+    def _prepare(
+        self, context: CombinerContext, names: Sequence[str], metric: Scoring | None
+    ) -> None:
+        """Take the context, and refuse members that cannot be combined.
+
+        ``metric`` is the stack's, or None outside a stack.
+        """
+        self.context_ = context
+
+    def _read_target(
+        self, members: MemberArrays, y: ArrayLike | None, metric: Scoring | None = None
+    ) -> Target:
+        """The target outside a stack. Without a metric, the members' shape tells the task."""
         if y is None:
             raise KstackError(f"{type(self).__name__} learns from the target, so fit needs y.")
-        categorical = isinstance(getattr(y, "dtype", None), pd.CategoricalDtype)
-        column = pd.Series(y if categorical else np.asarray(y), name="y")
-        if len(panel.shape) == 2:
+        if isinstance(y, pd.Series | pd.Index | pd.Categorical) and y.dtype == "category":
+            column = pd.Series(y, name="y")
+        else:
+            column = pd.Series(np.asarray(y), name="y")
+        if len(members.shape) == 2:
             task = "multiclass" if column.nunique() > 2 else None
             target = make_target(column, task, metric.tasks if metric and task else ("binary",))
         elif metric is not None:
             target = make_target(column, None, metric.tasks)
         else:
+            # The first rows settle it for most regression targets.
             binary = column[:100].nunique() <= 2 and column.nunique() == 2
             target = make_target(column, None, ("binary",) if binary else ("regression",))
-        expected = (len(target.labels),) if target.task == "multiclass" else ()
-        if panel.shape[1:] != expected:
+        expected = (target.n_outputs,) if target.task == "multiclass" else ()
+        if members.shape[1:] != expected:
             need = f"{expected[0]} columns" if expected else "one number a row (the positive class)"
-            raise KstackError(f"Each member has shape {panel.shape}, and y calls for {need}.")
+            raise KstackError(f"Each member has shape {members.shape}, and y calls for {need}.")
         return target
 
-    def bound(self, setting: CombinerContext, names: Sequence[str], metric: Scoring) -> Self:
-        """An unfitted copy that is set up for a level."""
-        made = copy.copy(self)
-        for name in [name for name in vars(made) if name.endswith("_")]:
-            delattr(made, name)
-        made.prepare(setting, names, metric)
-        return made
-
-    def prepare(
-        self, setting: CombinerContext, names: Sequence[str], metric: Scoring | None
-    ) -> None:
-        """Take the setting and the stack's metric, and refuse members that cannot be combined."""
-        self.setting = setting
-
-    def fit_panel(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
-        log = self.setting.log
-        self.learn(replace(panel, log=log), np.log1p(y) if log else y, weights)
-
-    def predict_panel(self, panel: MemberArrays) -> Array:
-        combined = self.combine(replace(panel, log=self.setting.log))
-        return np.expm1(combined) if self.setting.log else combined
-
-    def numerics(self) -> list[str]:
-        """The entries of `numerics.VERSIONS` that its fits depend on."""
-        return ["combiners"]
-
-    def output(self) -> tuple[Kind, float]:
-        """The kind and threshold of what it predicts."""
-        return "value" if self.setting.target.task == "regression" else "probability", 0.5
-
-    @abstractmethod
-    def learn(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
-        """Set ``weights_``, and whatever else `combine` needs."""
-
-    @abstractmethod
-    def combine(self, panel: MemberArrays) -> Array:
-        """The combined predictions."""
+    def _reset(self) -> None:
+        """Get ready for a new fit: check the parameters, and drop the fitted attributes."""
+        self._check_params()
+        for name in list(vars(self)):
+            if name.endswith("_"):
+                delattr(self, name)
 
 
-def shares_of(weights: Any, names: Sequence[str]) -> Array:
-    """Weights that the user gave, in the order of ``names`` and summing to one."""
-    if hasattr(weights, "keys"):
-        if set(weights.keys()) != set(names):
-            raise KstackError(
-                f"Its weights are for {some(list(weights.keys()), 20)}, and the level sees "
-                f"{some(names, 20)}. Give each of those a weight."
-            )
-        weights = [weights[name] for name in names]
-    values = np.ones(len(names)) if weights is None else np.asarray(weights, float)
-    if values.shape != (len(names),):
-        raise KstackError(
-            f"There are {count(values.size, 'weight')} for {count(len(names), 'member')}. "
-            "Give one for each."
-        )
-    if not np.isfinite(values).all() or values.sum() <= 0:
-        raise KstackError(f"Weights must be finite with a positive sum, not {some(values)}.")
-    return np.asarray(values / values.sum())
+def covariance(blocks: Iterable[Block], sample_weight: Array | None) -> tuple[Array, Array]:
+    """Each member's weighted mean, and the sums of products about those means."""
+    sums: Array = np.zeros(())
+    products: Array = np.zeros(())
+    total_weight, origin = 0.0, np.empty(0)
+    for part, block in blocks:
+        flat = block.reshape(len(block), -1)
+        # Members often correlate above 0.99, so products about zero would lose their differences.
+        if part.start == 0:
+            origin = flat.mean(axis=1)
+        flat -= origin[:, None]
+        if sample_weight is None:
+            cell_weights = np.ones(flat.shape[1])
+        else:
+            cell_weights = np.repeat(sample_weight[part], block[0, 0].size)
+        total_weight += cell_weights.sum()
+        sums = sums + flat @ cell_weights
+        if sample_weight is not None:
+            flat *= np.sqrt(cell_weights)
+        products = products + flat @ flat.T
+    return origin + sums / total_weight, products - np.outer(sums, sums) / total_weight
+
+
+def covariance_with_target(
+    members: MemberArrays, y: Array, sample_weight: Array | None
+) -> tuple[Array, Array]:
+    """`covariance` of 1-D members and the target, which comes last."""
+    blocks = ((part, np.vstack([block, y[part]])) for part, block in members.blocks())
+    return covariance(blocks, sample_weight)
+
+
+def _aligned_arrays(members: Sequence[ArrayLike]) -> list[Array]:
+    """The members as arrays. Frames with the same column names get the first one's order."""
+    arrays = []
+    order: list[object] = []
+    for member in members:
+        array, columns = np.asarray(member), list(getattr(member, "columns", ()))
+        if len(columns) > 1 and not order:
+            order = columns
+        elif columns != order and set(columns) == set(order):
+            array = array[:, [columns.index(name) for name in order]]
+        arrays.append(array)
+    return arrays
+
+
+def _infer_kind(predictions: Array, target: Target) -> Kind:
+    if target.task == "regression":
+        return "value"
+    return "probability" if 0 <= predictions.min() <= predictions.max() <= 1 else "margin"

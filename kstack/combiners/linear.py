@@ -1,24 +1,32 @@
-"""A penalised linear model on the members' predictions."""
+"""`Linear` and `Shrunk`: penalised linear models on the members' values or logits."""
 
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Real
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
-from scipy.optimize import lsq_linear
 from scipy.special import expit, logsumexp
 
 from kstack._typing import Array, Rows
-from kstack.combiners.base import Combiner, CombinerContext, MemberArrays, covariance
-from kstack.combiners.solvers import Design, Logistic, probabilities
+from kstack.combiners.base import (
+    Block,
+    Combiner,
+    CombinerContext,
+    MemberArrays,
+    covariance_with_target,
+)
+from kstack.combiners.logistic import DesignMatrix, LogisticSolver, probabilities
+from kstack.combiners.solvers import Objective, bounded_step, minimise_bounded
 from kstack.exceptions import KstackError
 from kstack.scoring.metrics import Scoring
 
 #: Probabilities are kept this far from 0 and 1 before their logarithm is taken.
-_EDGE = 1e-6
+_EPS = 1e-6
 #: Logits that would take more bytes than this are worked out again in each pass, and not kept.
-_MOST_BYTES = 2**30
-#: The solver holds a square matrix of the features for each class, with this many numbers in all.
-_MOST_CURVATURE = 10**8
+_MAX_BYTES = 2**30
+#: `Linear`'s solver holds a Hessian for each class, with at most this many numbers in all.
+_MAX_HESSIAN_SIZE = 10**8
+#: `Shrunk` has so few coefficients that a sample with this many logits is enough to fit them.
+_MAX_SHRUNK_SIZE = 4_000_000
 
 
 class Linear(Combiner):
@@ -31,130 +39,138 @@ class Linear(Combiner):
     ----------
     penalty : float, optional
         scikit-learn's ``alpha`` for ridge, and ``1 / C`` for logistic regression. By default it is
-        chosen on the training rows: by the evidence rule for ridge, and else by AIC.
+        chosen on the training rows: as ``BayesianRidge`` does for ridge, and else by AIC.
 
     Attributes
     ----------
     coef_, intercept_ : ndarray
         As in scikit-learn. Multinomial features go member by member, and class by class within.
-    weights_ : ndarray
+    weights_ : ndarray of shape (n_members,)
         Each member's coefficient; if multinomial, how much more a class's logit counts for that
         class than for the others, on average.
     penalty_ : float
     """
 
     def __init__(self, penalty: float | None = None) -> None:
-        if penalty is not None and not 0 <= penalty < np.inf:
-            raise KstackError(f"penalty={penalty!r} must be zero or more, or None to choose one.")
         self.penalty = penalty
+        self._check_params()
 
-    def prepare(
-        self, setting: CombinerContext, names: Sequence[str], metric: Scoring | None
-    ) -> None:
-        self.setting = setting
-        classes = len(setting.target.labels) if setting.target.task == "multiclass" else 1
-        if classes * (classes * len(names)) ** 2 > _MOST_CURVATURE:
-            raise KstackError(
-                f"{len(names):,} members of {classes:,} classes are too many for Linear, which has "
-                "a coefficient for each member, class and class. Use Shrunk() or BestWeights()."
-            )
-
-    def learn(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
-        if weights is not None and self.penalty is None:
-            weights = weights / weights.mean()  # The choice counts a weight as so many rows.
-        if self.setting.target.task == "regression":
-            self._ridge(panel, y, weights)
+    def learn(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> None:
+        if sample_weight is not None and self.penalty is None:
+            # Choosing a penalty counts a weight as that many rows.
+            sample_weight = sample_weight / sample_weight.mean()
+        if self.context_.target.task == "regression":
+            self._fit_ridge(members, y, sample_weight)
         else:
-            self._logistic(panel, y, np.ones(len(y)) if weights is None else weights)
+            sample_weight = np.ones(len(y)) if sample_weight is None else sample_weight
+            self._fit_logistic(members, y, sample_weight)
 
-    def combine(self, panel: MemberArrays) -> Array:
-        if self.setting.target.task == "regression":
-            return np.asarray(panel.weighted_sum(self.coef_) + self.intercept_)
+    def combine(self, members: MemberArrays) -> Array:
+        if self.context_.target.task == "regression":
+            return np.asarray(members.weighted_sum(self.coef_) + self.intercept_)
         coefficients = np.column_stack([self.coef_, self.intercept_])
-        combined = np.empty(panel.shape)
-        for part, block in self._features(panel, np.float64):
+        combined = np.empty(members.shape)
+        for part, block in self._logit_blocks(members, np.float64):
             combined[part] = probabilities(coefficients @ block).T.reshape(combined[part].shape)
         return combined
 
-    def _ridge(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
-        blocks = ((part, np.vstack([block, y[part]])) for part, block in panel.blocks())
-        means, products = covariance(blocks, weights)
-        values, vectors = np.linalg.eigh(products[:-1, :-1])
-        kept = values > 1e-13 * max(values.max(), 1e-300)
-        values, vectors = values[kept], vectors[:, kept]
-        aligned = products[:-1, -1] @ vectors
+    def _check_params(self) -> None:
+        penalty = self.penalty
+        if penalty is not None and not (_is_finite(penalty) and penalty >= 0):
+            raise KstackError(f"penalty={penalty!r} must be zero or more, or None to choose one.")
 
-        def better(penalty: float) -> float:
-            along, freedom = aligned / (values + penalty), np.sum(values / (values + penalty))
-            error = max(products[-1, -1] - 2 * along @ aligned + along**2 @ values, 0)
-            return float(freedom * error / max(len(y) - 1 - freedom, 1) / (along @ along + 1e-300))
+    def _prepare(
+        self, context: CombinerContext, names: Sequence[str], metric: Scoring | None
+    ) -> None:
+        self.context_ = context
+        n_outputs = context.target.n_outputs
+        if n_outputs * (n_outputs * len(names)) ** 2 > _MAX_HESSIAN_SIZE:
+            raise KstackError(
+                f"{len(names):,} members of {n_outputs:,} classes are too many for Linear, which "
+                "has a coefficient for each member, class and class. Use Shrunk() or BestWeights()."
+            )
 
-        start = products[-1, -1] / len(y)
-        self.penalty_ = _settle(better, start, 100, 1.01) if self.penalty is None else self.penalty
-        self.coef_ = self.weights_ = vectors @ (aligned / (values + self.penalty_))
+    def _fit_ridge(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> None:
+        means, products = covariance_with_target(members, y, sample_weight)
+        eigenvalues, eigenvectors = np.linalg.eigh(products[:-1, :-1])
+        kept = eigenvalues > 1e-13 * max(eigenvalues.max(), 1e-300)
+        eigenvalues, eigenvectors = eigenvalues[kept], eigenvectors[:, kept]
+        xy, yy = products[:-1, -1] @ eigenvectors, products[-1, -1]
+
+        def update(penalty: float) -> float:
+            """MacKay's update, which raises the marginal likelihood."""
+            coef = xy / (eigenvalues + penalty)
+            dof = np.sum(eigenvalues / (eigenvalues + penalty))
+            squared_error = max(yy - 2 * coef @ xy + coef**2 @ eigenvalues, 0)
+            return float(dof * squared_error / max(len(y) - 1 - dof, 1) / (coef @ coef + 1e-300))
+
+        self.penalty_ = self._choose_penalty(update, yy / len(y), max_iter=100, factor=1.01)
+        self.coef_ = self.weights_ = eigenvectors @ (xy / (eigenvalues + self.penalty_))
         self.intercept_ = means[-1] - self.coef_ @ means[:-1]
 
-    def _logistic(self, panel: MemberArrays, y: Array, weights: Array) -> None:
-        n_classes = panel.shape[1] if len(panel.shape) == 2 else 1
+    def _fit_logistic(self, members: MemberArrays, y: Array, sample_weight: Array) -> None:
+        n_members, n_outputs = len(members), self.context_.target.n_outputs
         # The search starts from the mean of the logits, which is seldom far off.
-        mean = np.tile(np.eye(n_classes) - (n_classes > 1) / n_classes, len(panel)) / len(panel)
-        model = Logistic(
-            self._design(panel), y, weights, np.column_stack([mean, np.zeros(n_classes)])
-        )
+        identity = np.eye(n_outputs)
+        if n_outputs > 1:
+            identity -= 1 / n_outputs
+        start = np.column_stack([np.tile(identity, n_members) / n_members, np.zeros(n_outputs)])
+        solver = LogisticSolver(self._design_matrix(members), y, sample_weight, start)
 
-        def better(penalty: float) -> float:
-            model.solve(penalty, 1e-5)
-            return model.better_penalty(penalty)
+        def update(penalty: float) -> float:
+            solver.solve(penalty, 1e-5)
+            return solver.best_penalty(penalty)
 
-        start = float(len(panel) * n_classes)
-        self.penalty_ = _settle(better, start, 8, 1.25) if self.penalty is None else self.penalty
-        model.solve(self.penalty_, 1e-7 if panel.dtype is np.float32 else 1e-12)
-        self.coef_, self.intercept_ = model.coefficients[:, :-1], model.coefficients[:, -1]
-        by_member = self.coef_.reshape(n_classes, len(panel), n_classes)
-        self.weights_ = by_member.trace(axis1=0, axis2=2) / max(n_classes - 1, 1)
+        n_features = float(n_members * n_outputs)
+        self.penalty_ = self._choose_penalty(update, n_features, max_iter=8, factor=1.25)
+        solver.solve(self.penalty_, 1e-7 if members.dtype is np.float32 else 1e-12)
+        self.coef_, self.intercept_ = solver.coefficients[:, :-1], solver.coefficients[:, -1]
+        by_member = self.coef_.reshape(n_outputs, n_members, n_outputs)
+        self.weights_ = by_member.trace(axis1=0, axis2=2) / max(n_outputs - 1, 1)
 
-    def _design(self, panel: MemberArrays) -> Design:
-        def sample(rows: Rows) -> Array:
-            return np.hstack([block for _, block in self._features(panel.only(rows), panel.dtype)])
+    def _choose_penalty(
+        self, update: Callable[[float], float], start: float, *, max_iter: int, factor: float
+    ) -> float:
+        """The user's penalty, or else one that ``update`` changes by less than ``factor``."""
+        if self.penalty is not None:
+            return self.penalty
+        penalty = start = start or 1.0
+        for _ in range(max_iter):
+            before = penalty
+            penalty = float(np.clip(update(penalty), start * 1e-6, start * 1e12))
+            if 1 / factor < penalty / before < factor:
+                break
+        return penalty
 
-        if 4 * len(panel) * np.prod(panel.shape) > _MOST_BYTES:
-            return Design(lambda: self._features(panel, panel.dtype), sample)
-        kept = list(self._features(panel, panel.dtype))
-        return Design(lambda: iter(kept), sample)
+    def _design_matrix(self, members: MemberArrays) -> DesignMatrix:
+        def take(rows: Rows) -> Array:
+            return self._logits(members.take(rows), members.dtype)
 
-    def _features(self, panel: MemberArrays, dtype: type) -> Iterator[tuple[slice, Array]]:
+        if 4 * len(members) * np.prod(members.shape) > _MAX_BYTES:
+            return DesignMatrix(lambda: self._logit_blocks(members, members.dtype), take)
+        blocks = list(self._logit_blocks(members, members.dtype))
+        return DesignMatrix(lambda: blocks, take)
+
+    def _logits(self, members: MemberArrays, dtype: type[np.floating]) -> Array:
+        return np.hstack([block for _, block in self._logit_blocks(members, dtype)])
+
+    def _logit_blocks(self, members: MemberArrays, dtype: type[np.floating]) -> Iterator[Block]:
         """Blocks of logits, features by rows, with a last feature of ones."""
-        as_they_are = [
-            k for k, kind in enumerate(self.setting.kinds) if kind in ("margin", "label")
-        ]
-        for part, block in panel.blocks(dtype):
+        kinds = self.context_.kinds
+        unchanged = [number for number, kind in enumerate(kinds) if kind in ("margin", "label")]
+        for part, block in members.blocks(dtype):
             features: Array = np.empty((block[:, 0].size + 1, block.shape[1]), dtype)
             features[-1] = 1
-            by_rows = block if block.ndim == 2 else block.transpose(0, 2, 1)
-            logits, kept = features[:-1].reshape(by_rows.shape), by_rows[as_they_are]
-            np.clip(by_rows, _EDGE, 1 - _EDGE, out=logits)
+            rows_last = block if block.ndim == 2 else block.transpose(0, 2, 1)
+            # A copy, since the block is about to be used as scratch space.
+            unchanged_values = rows_last[unchanged]
+            logits = features[:-1].reshape(rows_last.shape)
+            np.clip(rows_last, _EPS, 1 - _EPS, out=logits)
             if block.ndim == 2:
                 logits /= np.subtract(1, logits, out=block)
             np.log(logits, out=logits)
-            logits[as_they_are] = kept
+            logits[unchanged] = unchanged_values
             yield part, features
-
-
-def _settle(better: Callable[[float], float], penalty: float, rounds: int, close: float) -> float:
-    """Repeat an update of the penalty until it changes by less than the factor ``close``."""
-    start = penalty = penalty or 1.0
-    for _ in range(rounds):
-        before, penalty = penalty, float(np.clip(better(penalty), start * 1e-6, start * 1e12))
-        if 1 / close < penalty / before < close:
-            break
-    return penalty
-
-
-#: So few coefficients are settled by this many of the members' numbers.
-_MOST_NUMBERS = 4_000_000
-
-#: A loss at some coefficients, with its gradient and its curvature.
-Loss = Callable[[Array], tuple[float, Array, Array]]
 
 
 class Shrunk(Linear):
@@ -171,118 +187,118 @@ class Shrunk(Linear):
 
     Attributes
     ----------
-    weights_ : ndarray
+    weights_ : ndarray of shape (n_members,)
     intercept_ : float or ndarray
         Zero with more than two classes.
     """
 
     def __init__(self, spread: float = 0.12) -> None:
-        if not 0 < spread < np.inf:
-            raise KstackError(f"spread={spread!r} must be above zero, such as 0.1.")
         self.spread = spread
+        self._check_params()
 
-    def prepare(
-        self, setting: CombinerContext, names: Sequence[str], metric: Scoring | None
-    ) -> None:
-        self.setting = setting  # It takes any number of classes.
-
-    def learn(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
-        weights = np.ones(len(y)) if weights is None else weights / weights.mean()
-        if self.setting.target.task == "regression":
-            self._for_values(panel, y, weights)
+    def learn(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> None:
+        if sample_weight is None:
+            sample_weight = np.ones(len(y))
         else:
-            self._for_classes(panel, y, weights)
+            sample_weight = sample_weight / sample_weight.mean()
+        if self.context_.target.task == "regression":
+            self._fit_values(members, y, sample_weight)
+        else:
+            self._fit_classes(members, y, sample_weight)
 
-    def _for_values(self, panel: MemberArrays, y: Array, weights: Array) -> None:
-        blocks = ((part, np.vstack([block, y[part]])) for part, block in panel.blocks())
-        means, products = covariance(blocks, weights)
+    def _check_params(self) -> None:
+        if not (_is_finite(self.spread) and self.spread > 0):
+            raise KstackError(f"spread={self.spread!r} must be above zero, such as 0.1.")
+
+    def _prepare(
+        self, context: CombinerContext, names: Sequence[str], metric: Scoring | None
+    ) -> None:
+        self.context_ = context  # Unlike Linear, it takes any number of classes.
+
+    def _fit_values(self, members: MemberArrays, y: Array, sample_weight: Array) -> None:
+        means, products = covariance_with_target(members, y, sample_weight)
         # The rows on which members differ set the coefficients, so theirs is the noise that counts.
-        noise = disagreement = 0.0
-        for part, block in panel.blocks():
-            say = weights[part] * block.var(axis=0)
-            noise += say @ (block.mean(axis=0) - y[part]) ** 2
-            disagreement += say.sum()
-        products /= noise / disagreement if noise else products[-1, -1] / len(y) or 1
-        equal = np.full(len(panel), 1 / len(panel))
-        curvature = products[:-1, :-1] + self._prior(len(panel))
-        slope = curvature @ equal - products[:-1, -1]
-        self.coef_ = self.weights_ = equal + _step(slope, curvature, -equal)
+        squared_error = total_disagreement = 0.0
+        for part, block in members.blocks():
+            disagreement = sample_weight[part] * block.var(axis=0)
+            squared_error += disagreement @ (block.mean(axis=0) - y[part]) ** 2
+            total_disagreement += disagreement.sum()
+        if squared_error:
+            noise_variance = squared_error / total_disagreement
+        else:
+            noise_variance = products[-1, -1] / len(y) or 1
+        products /= noise_variance
+        equal = np.full(len(members), 1 / len(members))
+        hessian = products[:-1, :-1] + self._prior_precision(len(members))
+        gradient = hessian @ equal - products[:-1, -1]
+        self.coef_ = self.weights_ = equal + bounded_step(gradient, hessian, -equal)
         self.intercept_ = means[-1] - self.coef_ @ means[:-1]
 
-    def _for_classes(self, panel: MemberArrays, y: Array, weights: Array) -> None:
-        size, columns = len(panel), int(np.prod(panel.shape[1:]))
-        most = max(_MOST_NUMBERS // (size * columns), 10_000)
-        if len(y) > most:
-            rows = np.random.RandomState(0).permutation(len(y))[:most]
-            panel, y, weights = panel.only(rows), y[rows], weights[rows]
-        logits = np.hstack([block for _, block in self._features(panel, np.float64)])
-        binary = columns == 1
-        if binary:
-            loss = _binary_loss(logits, y, weights)
+    def _fit_classes(self, members: MemberArrays, y: Array, sample_weight: Array) -> None:
+        n_members, n_outputs = len(members), self.context_.target.n_outputs
+        max_rows = max(_MAX_SHRUNK_SIZE // (n_members * n_outputs), 10_000)
+        if len(y) > max_rows:
+            rows = np.random.RandomState(0).permutation(len(y))[:max_rows]
+            members, y, sample_weight = members.take(rows), y[rows], sample_weight[rows]
+        logits = self._logits(members, np.float64)
+        start, lower = np.full(n_members, 1 / n_members), np.zeros(n_members)
+        precision = self._prior_precision(n_members)
+        if n_outputs == 1:
+            log_loss = _binary_log_loss(logits, y, sample_weight)
+            # A last coefficient is the intercept, which has neither a bound nor a prior.
+            start, lower = np.append(start, 0), np.append(lower, -np.inf)
+            precision = np.pad(precision, (0, 1))
         else:
-            loss = _multiclass_loss(logits[:-1].reshape(size, columns, -1), y, weights)
-        # With two classes, a last coefficient is the intercept.
-        start = np.append(np.full(size, 1 / size), np.zeros(int(binary)))
-        lowest = np.where(start > 0, 0, -np.inf)
-        # A faint pull to the start keeps the answer finite where the members make no mistake.
-        prior = np.pad(self._prior(size), (0, int(binary))) + 0.01 * np.eye(len(start))
-        found = _newton(loss, prior, start, lowest)
-        self.weights_ = found[:size]
-        self.coef_ = np.kron(self.weights_, np.eye(columns))
-        self.intercept_ = found[size:] if binary else np.zeros(columns)
+            by_class = logits[:-1].reshape(n_members, n_outputs, -1)
+            log_loss = _multiclass_log_loss(by_class, y, sample_weight)
+        # A slight ridge about the start keeps the answer finite where the members make no mistake.
+        precision = precision + 0.01 * np.eye(len(start))
 
-    def _prior(self, size: int) -> Array:
-        return np.asarray((np.eye(size) - 1 / size) / self.spread**2)
+        def objective(coefficients: Array) -> tuple[float, Array, Array]:
+            loss, gradient, hessian = log_loss(coefficients)
+            offset = coefficients - start
+            from_prior = precision @ offset
+            return loss + from_prior @ offset / 2, gradient + from_prior, hessian + precision
+
+        coefficients = minimise_bounded(objective, start, lower)
+        self.weights_ = coefficients[:n_members]
+        self.coef_ = np.kron(self.weights_, np.eye(n_outputs))
+        self.intercept_ = coefficients[n_members:] if n_outputs == 1 else np.zeros(n_outputs)
+
+    def _prior_precision(self, n_members: int) -> Array:
+        """The inverse covariance of a normal prior on the coefficients, less their mean."""
+        return np.asarray((np.eye(n_members) - 1 / n_members) / self.spread**2)
 
 
-def _binary_loss(logits: Array, y: Array, weights: Array) -> Loss:
-    def loss(coefficients: Array) -> tuple[float, Array, Array]:
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and bool(np.isfinite(float(value)))
+
+
+def _binary_log_loss(logits: Array, y: Array, sample_weight: Array) -> Objective:
+    """``logits`` is features by rows."""
+
+    def log_loss(coefficients: Array) -> tuple[float, Array, Array]:
         scores = coefficients @ logits
         y_pred = expit(scores)
-        value = weights @ (np.logaddexp(0, scores) - y * scores)
-        curvature = (logits * (weights * y_pred * (1 - y_pred))) @ logits.T
-        return value, logits @ (weights * (y_pred - y)), curvature
+        loss = sample_weight @ (np.logaddexp(0, scores) - y * scores)
+        hessian = (logits * (sample_weight * y_pred * (1 - y_pred))) @ logits.T
+        return loss, logits @ (sample_weight * (y_pred - y)), hessian
 
-    return loss
+    return log_loss
 
 
-def _multiclass_loss(logits: Array, y: Array, weights: Array) -> Loss:
+def _multiclass_log_loss(logits: Array, y: Array, sample_weight: Array) -> Objective:
     """``logits`` is members by classes by rows."""
-    right = logits[:, y, np.arange(len(y))]
+    true_logits = logits[:, y, np.arange(len(y))]
 
-    def loss(coefficients: Array) -> tuple[float, Array, Array]:
+    def log_loss(coefficients: Array) -> tuple[float, Array, Array]:
         scores = np.tensordot(coefficients, logits, 1)
-        totals = logsumexp(scores, axis=0)
-        y_pred = np.exp(scores - totals)
+        log_totals = logsumexp(scores, axis=0)
+        y_pred = np.exp(scores - log_totals)
         expected = np.einsum("mcr,cr->mr", logits, y_pred)
-        spread = ((logits - expected[:, None]) * np.sqrt(y_pred * weights)).reshape(len(logits), -1)
-        value = weights @ (totals - coefficients @ right)
-        return value, (expected - right) @ weights, spread @ spread.T
+        centred = (logits - expected[:, None]) * np.sqrt(y_pred * sample_weight)
+        centred = centred.reshape(len(logits), -1)
+        loss = sample_weight @ (log_totals - coefficients @ true_logits)
+        return loss, (expected - true_logits) @ sample_weight, centred @ centred.T
 
-    return loss
-
-
-def _newton(loss: Loss, prior: Array, start: Array, lowest: Array) -> Array:
-    """Minimise a loss plus a quadratic about ``start``, with coefficients at least ``lowest``."""
-
-    def objective(at: Array) -> tuple[float, Array, Array]:
-        value, slope, curvature = loss(at)
-        pull = prior @ (at - start)
-        return value + pull @ (at - start) / 2, slope + pull, curvature + prior
-
-    at, (value, slope, curvature) = start, objective(start)
-    for _ in range(50):
-        step = _step(slope, curvature, lowest - at)
-        while -slope @ step > 1e-6 and (reached := objective(at + step))[0] >= value:
-            step /= 2
-        if -slope @ step <= 1e-6:
-            break
-        at, (value, slope, curvature) = at + step, reached
-    return at
-
-
-def _step(slope: Array, curvature: Array, least: Array) -> Array:
-    """The move to a quadratic's lowest point, among moves of at least ``least``."""
-    root = cholesky(curvature + np.diag(1e-10 * curvature.diagonal() + 1e-9))
-    aim = -solve_triangular(root, slope, trans="T")
-    return np.asarray(np.maximum(lsq_linear(root, aim, (least, np.inf), "bvls").x, least))
+    return log_loss

@@ -1,220 +1,212 @@
-"""The convex problems behind blend weights: minimising a loss over weights that sum to one."""
+"""Newton's method under constraints, for the weights of `BestWeights` and `Shrunk`.
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+`newton` is the only loop. `minimise_blend` runs it on weights that sum to one, and
+`minimise_bounded` on coefficients with lower bounds.
+"""
+
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from scipy.linalg import LinAlgError, cholesky, eigvalsh, solve_triangular
-from scipy.optimize import minimize, nnls
-from scipy.special import expit
+from scipy.optimize import lsq_linear, nnls
 
 from kstack._typing import Array, Rows
 
-#: A loss of each row's blended value: its value, or its first and second derivatives.
-Loss = Callable[[Array], Array]
-Slopes = Callable[[Array], tuple[Array, Array]]
+#: Newton's method needs the exact gradient, but converges nearly as fast with the Hessian of this
+#: many well-chosen rows.
+_HESSIAN_ROWS = 10_000
+#: Products in float32 are summed over this many rows at a time, and then in float64.
+_CHUNK_ROWS = 16384
 
-#: Newton's method needs the gradient exactly, but converges nearly as fast with the curvature
-#: of this many well-chosen rows.
-_CURVATURE_ROWS = 10_000
+#: From coefficients to a loss, its gradient and its Hessian.
+Objective: TypeAlias = Callable[[Array], tuple[float, Array, Array]]
+#: From the weights, the gradient and the Hessian to the best step that a constraint allows.
+QuadraticStep: TypeAlias = Callable[[Array, Array, Array], Array]
 
 
-def minimise_quadratic(curvature: Array, slope: Array, negative: bool) -> Array:
-    """The weights that sum to one and minimise ``w @ curvature @ w / 2 + slope @ w``."""
-    size = len(slope)
-    scale = np.median(curvature.diagonal()) or curvature.diagonal().max() or 1.0
+class RowLoss(Protocol):
+    """A loss for each row, as a function of that row's blended value."""
+
+    def __call__(self, blended: Array) -> Array: ...
+
+    def derivatives(self, blended: Array) -> tuple[Array, Array]:
+        """The first and second derivatives."""
+
+
+class Point(Protocol):
+    """A loss at some weights."""
+
+    weights: Array
+    loss: float
+
+    def derivatives(self) -> tuple[Array, Array]:
+        """The gradient and the Hessian."""
+
+    def along(self, step: Array) -> Callable[[float], "Point"]:
+        """A function from a length to the point at ``weights + length * step``."""
+
+
+def newton(
+    point: Point,
+    quadratic_step: QuadraticStep,
+    *,
+    max_iter: int,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    min_length: float = 0.0,
+) -> Array:
+    """The weights with the least loss, by Newton steps that are halved until they lower it.
+
+    Parameters
+    ----------
+    point : Point
+        Where to start. It must meet the constraint.
+    quadratic_step : callable
+        Minimises the loss's quadratic approximation under the constraint.
+    max_iter : int
+    rtol : float, default=0
+        Stop if a whole step is expected to gain no more than this share of the loss.
+    atol : float, default=0
+        Stop if a step, whole or halved, is expected to gain no more than this.
+    min_length : float, default=0
+        Stop if a step has been halved to less than this share of its length.
+    """
+    for _ in range(max_iter):
+        gradient, hessian = point.derivatives()
+        step = quadratic_step(point.weights, gradient, hessian)
+        expected_gain = -(gradient @ step)
+        if expected_gain <= rtol * abs(point.loss):
+            break
+        point_at, length = point.along(step), 1.0
+        while length >= min_length and length * expected_gain > atol:
+            candidate = point_at(length)
+            if candidate.loss < point.loss:
+                point = candidate
+                break
+            length /= 2
+        else:
+            break
+    return point.weights
+
+
+def minimise_blend(
+    values: Array, loss: RowLoss, row_shares: Array, start: Array, *, negative: bool, rtol: float
+) -> Array:
+    """The weights that sum to one and minimise ``row_shares @ loss(weights @ values)``.
+
+    ``values`` is members by rows. Weights are below zero only with ``negative``.
+    """
+
+    def quadratic_step(weights: Array, gradient: Array, hessian: Array) -> Array:
+        return minimise_quadratic(hessian, gradient - gradient @ weights, negative) - weights
+
+    point = _BlendPoint(values, loss, row_shares, start, _blend(start, values))
+    return newton(point, quadratic_step, max_iter=60, rtol=rtol, min_length=0.5**29)
+
+
+def minimise_bounded(objective: Objective, start: Array, lower: Array) -> Array:
+    """The coefficients that minimise ``objective``, among those of at least ``lower``."""
+
+    def quadratic_step(weights: Array, gradient: Array, hessian: Array) -> Array:
+        return bounded_step(gradient, hessian, lower - weights)
+
+    return newton(_ObjectivePoint(objective, start), quadratic_step, max_iter=50, atol=1e-6)
+
+
+def minimise_quadratic(hessian: Array, gradient: Array, negative: bool) -> Array:
+    """The weights that sum to one and minimise ``w @ hessian @ w / 2 + gradient @ w``."""
+    size = len(gradient)
+    scale = np.median(hessian.diagonal()) or hessian.diagonal().max() or 1.0
     # The small ridge makes the answer unique where members are copies, or outnumber the rows.
-    ridge = 1e-11 * np.maximum(curvature.diagonal() / scale, 1)
-    curvature, slope = curvature / scale + np.diag(ridge), slope / scale
+    ridge = 1e-11 * np.maximum(hessian.diagonal() / scale, 1)
+    hessian, gradient = hessian / scale + np.diag(ridge), gradient / scale
     if negative:
-        system = np.block([[curvature, np.ones((size, 1))], [np.ones(size), 0]])
-        return np.linalg.solve(system, np.append(-slope, 1))[:size]
+        system = np.block([[hessian, np.ones((size, 1))], [np.ones(size), 0]])
+        return np.linalg.solve(system, np.append(-gradient, 1))[:size]
     # Completing the square leaves the point of a convex hull that is nearest to the origin,
     # which is a non-negative least-squares problem.
     try:
-        root = cholesky(curvature)
+        root = cholesky(hessian)
     except LinAlgError:  # Rounding has left it just short of positive definite.
-        root = cholesky(curvature - 2 * eigvalsh(curvature)[0] * np.eye(size) + np.diag(ridge))
-    points = root + solve_triangular(root, slope, trans="T")[:, None]
+        root = cholesky(hessian - 2 * eigvalsh(hessian)[0] * np.eye(size) + np.diag(ridge))
+    points = root + solve_triangular(root, gradient, trans="T")[:, None]
     points /= np.linalg.norm(points, axis=0).min() or 1.0
-    weights = nnls(
-        np.vstack([points, np.ones(size)]), np.append(np.zeros(size), 1), maxiter=50 * size
-    )[0]
+    system = np.vstack([points, np.ones(size)])
+    weights = nnls(system, np.append(np.zeros(size), 1), maxiter=50 * size)[0]
     return np.asarray(weights / weights.sum())
 
 
-def minimise(
-    values: Array,
-    loss: Loss,
-    slopes: Slopes,
-    shares: Array,
-    start: Array,
-    negative: bool,
-    tolerance: float = 1e-9,
-) -> Array:
-    """Newton's method on ``shares @ loss(w @ values)``, where ``values`` is members by rows."""
-
-    def blend(weights: Array) -> Array:
-        return np.asarray(weights.astype(values.dtype) @ values, np.float64)
-
-    weights, blended = start, blend(start)
-    best = shares @ loss(blended)
-    for _ in range(60):
-        first, second = slopes(blended)
-        slope = product(values, first * shares)
-        rows, scale = heaviest_rows(second * shares)
-        near = (values.take(rows, axis=1) - blended[rows]) * np.sqrt(scale)
-        step = minimise_quadratic(near @ near.T, slope - slope @ weights, negative) - weights
-        if -(slope @ step) <= tolerance * abs(best):
-            break
-        change = blend(step)
-        for length in 0.5 ** np.arange(30):
-            if (reached := shares @ loss(blended + length * change)) < best:
-                break
-        else:
-            break
-        weights, blended, best = weights + length * step, blended + length * change, reached
-    return weights
+def bounded_step(gradient: Array, hessian: Array, lower: Array) -> Array:
+    """The step of at least ``lower`` that minimises ``s @ hessian @ s / 2 + gradient @ s``."""
+    root = cholesky(hessian + np.diag(1e-10 * hessian.diagonal() + 1e-9))
+    right_side = -solve_triangular(root, gradient, trans="T")
+    return np.asarray(np.maximum(lsq_linear(root, right_side, (lower, np.inf), "bvls").x, lower))
 
 
-def product(values: Array, by_row: Array) -> Array:
+def importance_sample(row_weights: Array, size: int) -> tuple[Rows, Array]:
+    """At most ``size`` rows, drawn in proportion to their weights, with weights of the same sum."""
+    if len(row_weights) <= size or not row_weights.any():
+        return np.arange(len(row_weights)), row_weights
+    cumulative = row_weights.cumsum()
+    per_draw = cumulative[-1] / size
+    drawn = cumulative.searchsorted((np.arange(size) + 0.5) * per_draw)
+    rows, n_draws = np.unique(drawn, return_counts=True)
+    return rows, n_draws * per_draw
+
+
+class _BlendPoint:
+    """It keeps the blend, so that trying another step length takes no pass over the members."""
+
+    def __init__(
+        self, values: Array, row_loss: RowLoss, row_shares: Array, weights: Array, blended: Array
+    ) -> None:
+        self.values = values
+        self.row_loss = row_loss
+        self.row_shares = row_shares
+        self.weights = weights
+        self.blended = blended
+        self.loss = float(row_shares @ row_loss(blended))
+
+    def derivatives(self) -> tuple[Array, Array]:
+        first, second = self.row_loss.derivatives(self.blended)
+        gradient = _product(self.values, first * self.row_shares)
+        rows, row_weights = importance_sample(second * self.row_shares, _HESSIAN_ROWS)
+        centred = (self.values.take(rows, axis=1) - self.blended[rows]) * np.sqrt(row_weights)
+        return gradient, centred @ centred.T
+
+    def along(self, step: Array) -> Callable[[float], Point]:
+        change = _blend(step, self.values)
+
+        def point_at(length: float) -> Point:
+            weights, blended = self.weights + length * step, self.blended + length * change
+            return _BlendPoint(self.values, self.row_loss, self.row_shares, weights, blended)
+
+        return point_at
+
+
+class _ObjectivePoint:
+    """An `Objective` at some coefficients."""
+
+    def __init__(self, objective: Objective, weights: Array) -> None:
+        self.objective = objective
+        self.weights = weights
+        self.loss, self.gradient, self.hessian = objective(weights)
+
+    def derivatives(self) -> tuple[Array, Array]:
+        return self.gradient, self.hessian
+
+    def along(self, step: Array) -> Callable[[float], Point]:
+        return lambda length: _ObjectivePoint(self.objective, self.weights + length * step)
+
+
+def _blend(weights: Array, values: Array) -> Array:
+    """``weights @ values``, without a float64 copy of ``values``."""
+    return np.asarray(weights.astype(values.dtype) @ values, np.float64)
+
+
+def _product(values: Array, by_row: Array) -> Array:
     """``values @ by_row``, accumulated in float64 even if ``values`` is not."""
-    by_row, step = by_row.astype(values.dtype), 16384
-    parts = (values[:, k : k + step] @ by_row[k : k + step] for k in range(0, len(by_row), step))
-    return np.asarray(sum(part.astype(np.float64) for part in parts))
-
-
-def heaviest_rows(mass: Array, most: int = _CURVATURE_ROWS) -> tuple[Rows, Array]:
-    """Rows and new masses that stand for all, each drawn in proportion to its own mass."""
-    if len(mass) <= most or not mass.any():
-        return np.arange(len(mass)), mass
-    running = mass.cumsum()
-    each = running[-1] / most
-    rows, draws = np.unique(
-        running.searchsorted((np.arange(most) + 0.5) * each), return_counts=True
-    )
-    return rows, draws * each
-
-
-@dataclass(frozen=True)
-class Design:
-    """Features by rows, the last feature being 1 for the intercept."""
-
-    blocks: Callable[[], Iterator[tuple[slice, Array]]]
-    sample: Callable[[Rows], Array]
-
-
-def probabilities(scores: Array) -> Array:
-    """From scores to probabilities, both classes by rows. Two classes have a single score."""
-    if len(scores) == 1:
-        return np.asarray(expit(scores))
-    raised = np.exp(scores - scores.max(axis=0))
-    return np.asarray(raised / raised.sum(axis=0))
-
-
-class Logistic:
-    """The objective ``sum(weights * log loss) + penalty * |coefficients|² / 2``, and its solver."""
-
-    def __init__(self, design: Design, y: Array, weights: Array, start: Array) -> None:
-        self.design, self.y, self.weights = design, y, weights
-        #: Classes by features, with the intercepts last.
-        self.coefficients = start
-        self._predicted = np.empty((len(start), len(y)))
-        self._penalised = np.append(np.ones(start.shape[1] - 1), 0)
-        self._last = (start, *self._log_loss(start))
-        self._curvatures = self._sample_curvatures()
-
-    def better_penalty(self, penalty: float) -> float:
-        """The penalty with the least AIC, as judged from the optimum at ``penalty``."""
-        # Classes pull against each other, which leaves fewer directions, each more curved.
-        share = max(len(self.coefficients) - 1, 1) / len(self.coefficients)
-        pairs = list(zip(self.coefficients, self._curvatures, strict=True))
-        values = np.concatenate([curvature[0] for _, curvature in pairs]) / share
-        pull = np.concatenate([own[:-1] @ curvature[1] for own, curvature in pairs]) * (
-            values + penalty
-        )
-        others = penalty * np.geomspace(1e-2, 1e2, 81)
-        along = pull / (values + others[:, None])
-        freedom = share * np.sum(values / (values + others[:, None]), axis=1)
-        return float(others[np.argmin(along**2 @ values - 2 * along @ pull + 2 * freedom)])
-
-    def solve(self, penalty: float, tolerance: float) -> None:
-        """Move to the optimum, to within ``tolerance`` of the objective."""
-        for _ in range(6):
-            before = self._objective(self.coefficients, penalty)[0]
-            reached, converged = self._descend(
-                penalty, tolerance, 12 if len(self.coefficients) == 1 else 40
-            )
-            if converged or before - reached <= tolerance * before:
-                return
-            # The curvature has changed on the way.
-            self._curvatures = self._sample_curvatures()
-
-    def _descend(self, penalty: float, tolerance: float, steps: int) -> tuple[float, bool]:
-        start, axes = self.coefficients, [self._axes(*own, penalty) for own in self._curvatures]
-
-        def centred(values: Array) -> Array:
-            # Adding the same to every class changes nothing, so no step should.
-            return values - values.mean(axis=0) if len(values) > 1 else values
-
-        def place(flat: Array) -> Array:
-            moves = zip(axes, flat.reshape(start.shape), strict=True)
-            return start + centred(np.array([own @ move for own, move in moves]))
-
-        def objective(flat: Array) -> tuple[float, Array]:
-            value, slope = self._objective(place(flat * unit), penalty)
-            slopes = zip(axes, centred(slope), strict=True)
-            return value / unit**2, np.concatenate([row @ own for own, row in slopes]) / unit
-
-        # L-BFGS first tries a step of length one. In these units, that is Newton's step.
-        unit = 1.0
-        unit = float(np.linalg.norm(objective(np.zeros(start.size))[1])) or 1.0
-        options = {"maxiter": steps, "ftol": tolerance, "gtol": 0, "maxcor": 30, "maxls": 10}
-        found = minimize(
-            objective, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options
-        )
-        self.coefficients = place(found.x * unit)
-        return found.fun * unit**2, found.status == 0
-
-    @staticmethod
-    def _axes(values: Array, vectors: Array, means: Array, mass: float, penalty: float) -> Array:
-        """Directions in one class's coefficients, along each of which the curvature is one."""
-        axes = np.zeros((len(values) + 1, len(values) + 1))
-        axes[:-1, :-1] = vectors / np.sqrt(values + penalty + 1e-9 * values.max() + 1e-12)
-        axes[-1] = np.append(-means @ axes[:-1, :-1], mass**-0.5)
-        return axes
-
-    def _sample_curvatures(self) -> list[tuple[Array, Array, Array, float]]:
-        curvatures = []
-        for predicted in self._predicted:
-            mass = (predicted * (1 - predicted) + 1e-4) * self.weights
-            rows, mass = heaviest_rows(mass, max(5000, 12 * self.coefficients.shape[1]))
-            sample = self.design.sample(rows)[:-1].astype(np.float64)
-            means = sample @ mass / mass.sum()
-            sample = (sample - means[:, None]) * np.sqrt(mass)
-            values, vectors = np.linalg.eigh(sample @ sample.T)
-            curvatures.append((np.maximum(values, 0), vectors, means, float(mass.sum())))
-        return curvatures
-
-    def _objective(self, coefficients: Array, penalty: float) -> tuple[float, Array]:
-        if not np.array_equal(self._last[0], coefficients):
-            self._last = (coefficients, *self._log_loss(coefficients))
-        shrunk = coefficients * self._penalised
-        return self._last[1] + penalty * np.sum(shrunk**2) / 2, self._last[2] + penalty * shrunk
-
-    def _log_loss(self, coefficients: Array) -> tuple[float, Array]:
-        loss, slope = 0.0, np.zeros(coefficients.shape)
-        for part, block in self.design.blocks():
-            y, weights = self.y[part], self.weights[part]
-            scores = (coefficients.astype(block.dtype) @ block).astype(np.float64)
-            errors = self._predicted[:, part] = probabilities(scores)
-            if len(scores) == 1:
-                right = expit(scores[0] * (2 * y - 1))
-                errors = errors - y
-            else:
-                cells = y, np.arange(len(y))
-                right = errors[cells]
-                errors[cells] -= 1
-            loss -= weights @ np.log(np.maximum(right, 1e-300))
-            slope += (errors * weights).astype(block.dtype) @ block.T
-        return loss, slope
+    by_row = by_row.astype(values.dtype)
+    chunks = (slice(start, start + _CHUNK_ROWS) for start in range(0, len(by_row), _CHUNK_ROWS))
+    return np.asarray(sum((values[:, rows] @ by_row[rows]).astype(np.float64) for rows in chunks))

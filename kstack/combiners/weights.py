@@ -1,26 +1,27 @@
-"""Weights that are fitted to a metric."""
+"""`BestWeights`: a weighted mean whose weights are fitted to a metric."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.linalg import cholesky, solve_triangular
 from scipy.optimize import nnls
 
 from kstack._typing import Array
 from kstack.combiners.average import as_probabilities
-from kstack.combiners.base import Combiner, CombinerContext, MemberArrays, covariance
+from kstack.combiners.base import Combiner, CombinerContext, MemberArrays, covariance_with_target
 from kstack.combiners.linear import Linear
-from kstack.combiners.solvers import minimise, minimise_quadratic
+from kstack.combiners.solvers import minimise_blend, minimise_quadratic
 from kstack.data.target import Target
 from kstack.data.validation import suit_metric
 from kstack.exceptions import KstackError
 from kstack.scoring.metrics import Metric, Scoring, find_metric
 from kstack.scoring.thresholds import decide, fit_decision, has_many_classes, is_fitted_for
 
-_SQUARED = (
+#: The metrics that each solver optimises exactly.
+ABSOLUTE_ERRORS = ("mae", "neg_mean_absolute_error")
+_SQUARED_ERRORS = (
     "rmse",
     "rmsle",
     "r2",
@@ -28,10 +29,10 @@ _SQUARED = (
     "neg_root_mean_squared_error",
     "neg_brier_score",
 )
-_ABSOLUTE = ("mae", "neg_mean_absolute_error")
-_LOG_LOSS = ("logloss", "neg_log_loss")
-#: Rows enough to choose among a few sets of weights.
-_ROWS_TO_CHOOSE = 100_000
+_LOG_LOSSES = ("logloss", "neg_log_loss")
+#: This many rows are enough to choose among a few sets of weights.
+_MAX_ROWS_TO_CHOOSE = 100_000
+_MIN_PROBABILITY = 1e-15
 
 
 class BestWeights(Combiner):
@@ -39,7 +40,7 @@ class BestWeights(Combiner):
 
     Squared error, absolute error and log loss are solved exactly. The other built-in metrics move
     in steps, so their best weights on the training rows are mostly noise; for them it takes the
-    best of a few smooth stand-ins. Any other metric is then searched directly.
+    best of a few solutions to smooth surrogate losses. Any other metric is then hill-climbed.
 
     Parameters
     ----------
@@ -50,7 +51,7 @@ class BestWeights(Combiner):
 
     Attributes
     ----------
-    weights_ : ndarray
+    weights_ : ndarray of shape (n_members,)
 
     Examples
     --------
@@ -61,230 +62,283 @@ class BestWeights(Combiner):
     def __init__(self, metric: str | Metric | None = None, negative: bool = False) -> None:
         self.metric = metric
         self.negative = negative
-        self._own_metric()
-
-    def _own_metric(self) -> Scoring | None:
-        return None if self.metric is None else find_metric(self.metric)
-
-    def read_target(self, panel: MemberArrays, y: Any, metric: Scoring | None = None) -> Target:
-        own = self._own_metric()
-        target = super().read_target(panel, y, own)
-        return target if own is None else suit_metric((target,), own)[0]
-
-    def prepare(
-        self, setting: CombinerContext, names: Sequence[str], metric: Scoring | None
-    ) -> None:
-        task = setting.target.task
-        self.scoring = (
-            self._own_metric()
-            or metric
-            or find_metric("rmse" if task == "regression" else "logloss")
-        )
-        if task not in self.scoring.tasks or (
-            self.scoring.needs == "label" and setting.target.classes is None
-        ):
-            raise KstackError(f"The metric {self.scoring.name!r} cannot score this {task} target.")
-        self.setting = replace(setting, log=self.scoring.log)
+        self._check_params()
 
     def numerics(self) -> list[str]:
-        metric, kinds = self.scoring, super().numerics()
+        metric, entries = self.scoring_, super().numerics()
         decides = metric.needs == "label" and is_fitted_for(metric, self.output()[0])
-        if decides and has_many_classes(self.setting.target, metric):
-            kinds.append("decisions among many classes")
-        return kinds
+        if decides and has_many_classes(self.context_.target, metric):
+            entries.append("decisions among many classes")
+        return entries
 
-    def learn(self, panel: MemberArrays, y: Array, weights: Array | None) -> None:
-        if weights is not None and self.metric is not None:
-            self.scoring = find_metric(self.metric, weighted=True)
+    def learn(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> None:
+        if sample_weight is not None and self.metric is not None:
+            self.scoring_ = find_metric(self.metric, weighted=True)
         self.calibrations_ = {
-            number: calibration(panel, number, y, weights, self.setting)
-            for number, kind in enumerate(self.setting.kinds)
+            number: calibration(members, number, y, sample_weight, self.context_)
+            for number, kind in enumerate(self.context_.kinds)
             if kind in ("margin", "rank")
         }
-        panel, metric = self._calibrated(panel), self.scoring
-        given = panel, y, weights, self.negative
+        members, metric, negative = self._calibrated(members), self.scoring_, self.negative
+        # The user's function may have the name of a built-in metric, and be something else.
         name = None if metric.labelled else metric.name
-        if name in _SQUARED or (name and metric.log):
-            self.weights_ = least_squares(*given)
-        elif name in _ABSOLUTE:
-            self.weights_ = least_absolute(*given)
-        elif name in _LOG_LOSS:
-            self.weights_ = least_log_loss(*given, 1e-9)
+        if name in _SQUARED_ERRORS or (name and metric.log):
+            self.weights_ = _least_squares(members, y, sample_weight, negative)
+        elif name in ABSOLUTE_ERRORS:
+            self.weights_ = _least_absolute_error(members, y, sample_weight, negative)
+        elif name in _LOG_LOSSES:
+            self.weights_ = _least_log_loss(members, y, sample_weight, negative, rtol=1e-9)
         else:
-            self.weights_ = self._search(panel, y, weights)
+            self.weights_ = self._search(members, y, sample_weight)
 
-    def combine(self, panel: MemberArrays) -> Array:
-        return self._finish(self._calibrated(panel).weighted_sum(self.weights_))
+    def combine(self, members: MemberArrays) -> Array:
+        return self._clipped(self._calibrated(members).weighted_sum(self.weights_))
 
-    def _finish(self, blended: Array) -> Array:
-        if self.setting.target.task == "regression" or not self.negative:
+    def _check_params(self) -> None:
+        self._given_metric()
+
+    def _given_metric(self) -> Scoring | None:
+        return None if self.metric is None else find_metric(self.metric)
+
+    def _read_target(
+        self, members: MemberArrays, y: ArrayLike | None, metric: Scoring | None = None
+    ) -> Target:
+        metric = self._given_metric()
+        target = super()._read_target(members, y, metric)
+        return target if metric is None else suit_metric((target,), metric)[0]
+
+    def _prepare(
+        self, context: CombinerContext, names: Sequence[str], metric: Scoring | None
+    ) -> None:
+        task = context.target.task
+        default = "rmse" if task == "regression" else "logloss"
+        metric = self._given_metric() or metric or find_metric(default)
+        lacks_labels = metric.needs == "label" and context.target.classes is None
+        if task not in metric.tasks or lacks_labels:
+            raise KstackError(f"The metric {metric.name!r} cannot score this {task} target.")
+        self.scoring_ = metric
+        self.context_ = replace(context, log=metric.log)
+
+    def _clipped(self, blended: Array) -> Array:
+        """A blend of probabilities, made valid again where negative weights have left it not."""
+        if self.context_.target.task == "regression" or not self.negative:
             return blended
         # Not quite to 0 and 1, where one wrong row would cost an unbounded log loss.
         return as_probabilities(np.clip(blended, 1e-6, 1 - 1e-6))
 
-    def _calibrated(self, panel: MemberArrays) -> MemberArrays:
+    def _calibrated(self, members: MemberArrays) -> MemberArrays:
+        """The members, with probabilities in place of any margins and ranks."""
         if not self.calibrations_:
-            return panel
-        arrays = list(panel.arrays)
+            return members
+        arrays = list(members.arrays)
+        rows = slice(None) if members.rows is None else members.rows
         for number, model in self.calibrations_.items():
-            probabilities = model.combine(MemberArrays([arrays[number]], panel.rows))
-            arrays[number] = np.zeros(arrays[number].shape, panel.dtype)
-            arrays[number][slice(None) if panel.rows is None else panel.rows] = probabilities
-        return MemberArrays(arrays, panel.rows)
+            probabilities = model.combine(MemberArrays([arrays[number]], members.rows))
+            arrays[number] = np.zeros(arrays[number].shape, members.dtype)
+            arrays[number][rows] = probabilities
+        return MemberArrays(arrays, members.rows)
 
-    def _search(self, panel: MemberArrays, y: Array, weights: Array | None) -> Array:
-        metric, target = self.scoring, self.setting.target
-        given = panel, y, weights, self.negative
-        regression = target.task == "regression"
-        starts = [least_squares(*given) if regression else least_log_loss(*given, 1e-5)]
-        if len(panel.shape) == 1 and (found := best_correlated(*given)) is not None:
-            starts.append(found)
-        # The heaviest member alone, or for a metric that the stand-ins may not follow, each one.
-        singles = np.eye(len(panel))
-        starts += [singles[starts[0].argmax()]] if metric.built_in else list(singles)
-        if metric.built_in and len(y) > _ROWS_TO_CHOOSE:
-            rows = np.linspace(0, len(y) - 1, _ROWS_TO_CHOOSE).astype(np.intp)
-            panel, y, weights = (
-                panel.only(rows),
-                y[rows],
-                None if weights is None else weights[rows],
-            )
+    def _search(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> Array:
+        """The weights for a metric that has no exact solver."""
+        metric, target = self.scoring_, self.context_.target
+        kind, threshold = self.output()
+        candidates = self._candidates(members, y, sample_weight)
+        if metric.built_in and len(y) > _MAX_ROWS_TO_CHOOSE:
+            rows = np.linspace(0, len(y) - 1, _MAX_ROWS_TO_CHOOSE).astype(np.intp)
+            members, y = members.take(rows), y[rows]
+            sample_weight = None if sample_weight is None else sample_weight[rows]
+        if metric.needs == "label":
+            first = self._clipped(members.weighted_sum(candidates[0]))
+            decision = fit_decision(first, y, sample_weight, target, metric, kind, threshold)
 
         def gain(blended: Array) -> float:
-            y_pred, kind = self._finish(blended), self.output()[0]
+            y_pred = self._clipped(blended)
             if metric.needs == "label":
                 y_pred = decide(y_pred, decision, target, kind)
-            return metric.gain(target, y, y_pred, weights)
+            return metric.gain(target, y, y_pred, sample_weight)
 
-        if metric.needs == "label":
-            first = self._finish(panel.weighted_sum(starts[0]))
-            decision = fit_decision(first, y, weights, target, metric, *self.output())
-        best = max(starts, key=lambda start: gain(panel.weighted_sum(start)))
-        return best if metric.built_in else _climb(panel, best, gain, self.negative)
+        best = max(candidates, key=lambda weights: gain(members.weighted_sum(weights)))
+        return best if metric.built_in else _hill_climb(members, best, gain, self.negative)
+
+    def _candidates(
+        self, members: MemberArrays, y: Array, sample_weight: Array | None
+    ) -> list[Array]:
+        """The weights that are best for the surrogate losses, and then single members."""
+        if self.context_.target.task == "regression":
+            first = _least_squares(members, y, sample_weight, self.negative)
+        else:
+            first = _least_log_loss(members, y, sample_weight, self.negative, rtol=1e-5)
+        candidates = [first]
+        if len(members.shape) == 1:
+            correlated = _best_correlated(members, y, sample_weight, self.negative)
+            if correlated is not None:
+                candidates.append(correlated)
+        singles = np.eye(len(members))
+        if self.scoring_.built_in:
+            return [*candidates, singles[first.argmax()]]
+        # The surrogates may not follow this metric at all, so any member may be the best.
+        return [*candidates, *singles]
 
 
 def calibration(
-    panel: MemberArrays, number: int, y: Array, weights: Array | None, setting: CombinerContext
+    members: MemberArrays,
+    number: int,
+    y: Array,
+    sample_weight: Array | None,
+    context: CombinerContext,
 ) -> Linear:
     """A logistic regression that turns one member's margins or ranks into probabilities."""
     model = Linear(penalty=1.0)
-    model.setting = replace(setting, kinds=[setting.kinds[number]], thresholds=[0.5])
-    model.learn(MemberArrays([panel.arrays[number]], panel.rows), y, weights)
+    model.context_ = replace(context, kinds=[context.kinds[number]], thresholds=[0.5])
+    model.learn(MemberArrays([members.arrays[number]], members.rows), y, sample_weight)
     return model
 
 
-def _climb(
-    panel: MemberArrays, weights: Array, gain: Callable[[Array], float], negative: bool
+def _least_squares(
+    members: MemberArrays, y: Array, sample_weight: Array | None, negative: bool
 ) -> Array:
-    """Move weight to or from one member at a time, in ever smaller steps, while that helps."""
-    blended = panel.weighted_sum(weights)
-    best = gain(blended)
-    for step in 0.4 ** np.arange(1, 7):
-        for _ in range(8):
-            before = best
-            for number in range(len(panel)):
-                toward, own = panel.member(number) - blended, weights[number]
-                # Without negative weights, a member can lose no more than it has.
-                away = step if negative else min(step, own / (1 - own)) if own < 1 else 0
-                for move in (step, -away):
-                    if move and (reached := gain(blended + move * toward)) > best:
-                        weights = (1 - move) * weights + move * (np.arange(len(panel)) == number)
-                        blended, best = blended + move * toward, reached
-                        break
-            if best == before:
-                break
-    return weights if negative else np.maximum(weights, 0)
-
-
-_FLOOR = 1e-15
-
-
-def _shares(n_rows: int, weights: Array | None) -> Array:
-    return np.full(n_rows, 1 / n_rows) if weights is None else weights / weights.sum()
-
-
-def _aim(panel: MemberArrays, y: Array) -> Array:
-    """The target in the members' own precision, so that subtracting it converts nothing."""
-    return y.astype(np.result_type(np.float32, *{array.dtype for array in panel.arrays}))
-
-
-def least_squares(panel: MemberArrays, y: Array, weights: Array | None, negative: bool) -> Array:
     """The weights with the least squared error. Only the residuals' Gram matrix is needed."""
-    gram = np.zeros((len(panel), len(panel)))
+    gram = np.zeros((len(members), len(members)))
     # Negative weights can lean on tiny differences between members, which float32 would blur.
-    for part, block in panel.blocks(np.float64 if negative else panel.dtype, less=_aim(panel, y)):
-        if weights is not None:
-            block *= np.sqrt(weights[part])
-        gram += block @ block.T
-    return minimise_quadratic(gram, np.zeros(len(panel)), negative)
+    dtype = np.float64 if negative else members.dtype
+    for part, residuals in members.blocks(dtype, minus=_in_precision_of(members, y)):
+        if sample_weight is not None:
+            residuals *= np.sqrt(sample_weight[part])
+        gram += residuals @ residuals.T
+    return minimise_quadratic(gram, np.zeros(len(members)), negative)
 
 
-def least_log_loss(
-    panel: MemberArrays, y: Array, weights: Array | None, negative: bool, tolerance: float
+def _least_log_loss(
+    members: MemberArrays, y: Array, sample_weight: Array | None, negative: bool, rtol: float
 ) -> Array:
     """The weights with the least log loss. Only the true class's probabilities are needed."""
-    right = np.empty((len(panel), len(y)), panel.dtype)
-    if len(panel.shape) == 2:
-        rows = np.arange(len(y)) if panel.rows is None else panel.rows
-        cells = rows * panel.shape[1] + y
-        for number, array in enumerate(panel.arrays):
-            right[number] = np.ravel(array).take(cells)
+    likelihoods: Array = np.empty((len(members), len(y)), members.dtype)
+    if len(members.shape) == 2:
+        rows = np.arange(len(y)) if members.rows is None else members.rows
+        cells = rows * members.shape[1] + y
+        for number, array in enumerate(members.arrays):
+            likelihoods[number] = np.ravel(array).take(cells)
     else:
-        wrong = (1 - y).astype(panel.dtype)
-        for number in range(len(panel)):
-            np.abs(panel.member(number) - wrong, out=right[number], casting="same_kind")
-
-    def loss(blended: Array) -> Array:
-        return np.asarray(-np.log(np.clip(blended, _FLOOR, 1)))
-
-    def slopes(blended: Array) -> tuple[Array, Array]:
-        # A row that is past either end, as negative weights allow, pulls no further.
-        inverse = np.where(
-            (blended > _FLOOR) & (blended <= 1 + 1e-6), 1 / np.maximum(blended, _FLOOR), 0
-        )
-        return -inverse, inverse**2
-
-    solve = partial(minimise, right, loss, slopes, _shares(len(y), weights), tolerance=tolerance)
-    found = solve(np.full(len(panel), 1 / len(panel)), False)
-    return solve(found, True) if negative else found
+        is_class_0 = (1 - y).astype(members.dtype)
+        for number in range(len(members)):
+            signed = members.member(number) - is_class_0
+            np.abs(signed, out=likelihoods[number], casting="same_kind")
+    loss, shares = _LogLoss(), _row_shares(len(y), sample_weight)
+    weights = np.full(len(members), 1 / len(members))
+    weights = minimise_blend(likelihoods, loss, shares, weights, negative=False, rtol=rtol)
+    if negative:
+        weights = minimise_blend(likelihoods, loss, shares, weights, negative=True, rtol=rtol)
+    return weights
 
 
-def least_absolute(panel: MemberArrays, y: Array, weights: Array | None, negative: bool) -> Array:
-    """The weights with the least absolute error, by rounding its corner less and less."""
-    errors = np.empty((len(panel), len(y)), panel.dtype)
-    aim = _aim(panel, y)
-    for number in range(len(panel)):
-        np.subtract(panel.member(number), aim, out=errors[number], casting="same_kind")
-    found = np.full(len(panel), 1 / len(panel))
-    typical = float(np.median(np.abs(errors[:, :: max(1, len(y) // 2000)]))) or 1.0
+def _least_absolute_error(
+    members: MemberArrays, y: Array, sample_weight: Array | None, negative: bool
+) -> Array:
+    """The weights with the least absolute error, by smoothing its corner less and less."""
+    errors: Array = np.empty((len(members), len(y)), members.dtype)
+    y = _in_precision_of(members, y)
+    for number in range(len(members)):
+        np.subtract(members.member(number), y, out=errors[number], casting="same_kind")
+    typical_error = float(np.median(np.abs(errors[:, :: max(1, len(y) // 2000)]))) or 1.0
     # With many rows, the mean error is smooth long before each row's is.
-    for width in typical * 0.2 ** np.arange(1, 3 if len(y) > 50_000 else 4 if len(y) > 2000 else 7):
+    if len(y) > 50_000:
+        n_widths = 2
+    elif len(y) > 2000:
+        n_widths = 3
+    else:
+        n_widths = 6
+    shares, weights = _row_shares(len(y), sample_weight), np.full(len(members), 1 / len(members))
+    for width in typical_error * 0.2 ** np.arange(1, n_widths + 1):
+        loss = _SmoothAbsoluteError(width)
+        weights = minimise_blend(errors, loss, shares, weights, negative=negative, rtol=1e-7)
+    return weights
 
-        def loss(error: Array, width: float = width) -> Array:
-            return np.asarray(np.sqrt(error * error + width * width))
 
-        def slopes(error: Array, width: float = width) -> tuple[Array, Array]:
-            length = loss(error, width)
-            return error / length, width * width / (length * length * length)
-
-        found = minimise(errors, loss, slopes, _shares(len(y), weights), found, negative, 1e-7)
-    return found
-
-
-def best_correlated(
-    panel: MemberArrays, y: Array, weights: Array | None, negative: bool
+def _best_correlated(
+    members: MemberArrays, y: Array, sample_weight: Array | None, negative: bool
 ) -> Array | None:
     """The weights whose blend correlates best with a 1-D target, if they sum to more than zero.
 
     Unlike the losses above, this ignores each member's offset and scale, as AUC and fitted
     decisions do.
     """
-    blocks = ((part, np.vstack([block, y[part]])) for part, block in panel.blocks())
-    products = covariance(blocks, weights)[1]
-    among, with_y = products[:-1, :-1], products[:-1, -1]
-    root = cholesky(
-        among + np.diag(1e-10 * among.diagonal() + 1e-12 * (among.diagonal().max() or 1))
-    )
-    aim = solve_triangular(root, with_y, trans="T")
-    found = solve_triangular(root, aim) if negative else nnls(root, aim, maxiter=50 * len(aim))[0]
-    return found / found.sum() if found.sum() > 1e-9 else None
+    products = covariance_with_target(members, y, sample_weight)[1]
+    xx, xy = products[:-1, :-1], products[:-1, -1]
+    root = cholesky(xx + np.diag(1e-10 * xx.diagonal() + 1e-12 * (xx.diagonal().max() or 1)))
+    right_side = solve_triangular(root, xy, trans="T")
+    if negative:
+        weights = solve_triangular(root, right_side)
+    else:
+        weights = nnls(root, right_side, maxiter=50 * len(members))[0]
+    return weights / weights.sum() if weights.sum() > 1e-9 else None
+
+
+def _hill_climb(
+    members: MemberArrays, weights: Array, gain: Callable[[Array], float], negative: bool
+) -> Array:
+    """Move weight to or from one member at a time, in ever smaller steps, while that helps."""
+    singles = np.eye(len(members))
+    blended = members.weighted_sum(weights)
+    best = gain(blended)
+    for step in 0.4 ** np.arange(1, 7):
+        for _ in range(8):
+            before = best
+            for number in range(len(members)):
+                direction = members.member(number) - blended
+                for move in _moves(step, weights[number], negative):
+                    moved = blended + move * direction
+                    if (moved_gain := gain(moved)) > best:
+                        weights = (1 - move) * weights + move * singles[number]
+                        blended, best = moved, moved_gain
+                        break
+            if best == before:
+                break
+    return weights if negative else np.maximum(weights, 0)
+
+
+def _moves(step: float, weight: float, negative: bool) -> list[float]:
+    """How far to try moving a blend towards a member that has ``weight``, and away from it."""
+    if negative:
+        return [step, -step]
+    if weight == 0 or weight >= 1:
+        return [step]
+    return [step, -min(step, weight / (1 - weight))]  # It can lose no more than it has.
+
+
+class _LogLoss:
+    """The log loss of each row, from its probability of the true class."""
+
+    def __call__(self, blended: Array) -> Array:
+        return np.asarray(-np.log(np.clip(blended, _MIN_PROBABILITY, 1)))
+
+    def derivatives(self, blended: Array) -> tuple[Array, Array]:
+        # The loss is flat past either end, which negative weights can reach.
+        inside = (blended > _MIN_PROBABILITY) & (blended <= 1 + 1e-6)
+        inverse = np.where(inside, 1 / np.maximum(blended, _MIN_PROBABILITY), 0)
+        return -inverse, inverse**2
+
+
+@dataclass(frozen=True)
+class _SmoothAbsoluteError:
+    """The absolute value of each row's error, with a corner that is rounded over ``width``."""
+
+    width: float
+
+    def __call__(self, blended: Array) -> Array:
+        return np.asarray(np.sqrt(blended * blended + self.width * self.width))
+
+    def derivatives(self, blended: Array) -> tuple[Array, Array]:
+        loss = self(blended)
+        return blended / loss, self.width * self.width / (loss * loss * loss)
+
+
+def _row_shares(n_rows: int, sample_weight: Array | None) -> Array:
+    """Row weights that sum to one."""
+    if sample_weight is None:
+        return np.full(n_rows, 1 / n_rows)
+    return np.asarray(sample_weight / sample_weight.sum())
+
+
+def _in_precision_of(members: MemberArrays, y: Array) -> Array:
+    """The target in the members' precision, so that subtracting it converts nothing."""
+    return y.astype(np.result_type(np.float32, *{array.dtype for array in members.arrays}))

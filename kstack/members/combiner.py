@@ -1,4 +1,4 @@
-"""A combiner as a member of a level."""
+"""A combiner as a member of a level: the adapter between `Combiner` and the engine."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -41,7 +41,7 @@ class CombinerMember(Member):
             )
             prepared.append(
                 PreparedCombiner(
-                    spec=self.combiner.bound(context, names, dataset.metric),
+                    spec=self.combiner.for_level(context, names, dataset.metric),
                     X=self.table(level.train, number),
                     X_test=None if level.test is None else self.table(level.test, number),
                     target=target,
@@ -68,7 +68,7 @@ class PreparedCombiner(Prepared):
 
     def fit(self, fold: Fold) -> FoldResult:
         combiner = copy.copy(self.spec)
-        combiner.fit_panel(fold.X, fold.y, fold.sample_weight)
+        combiner.fit_arrays(fold.X, fold.y, fold.sample_weight)
         model = FittedCombiner(combiner, self.log)
         valid = model(fold.X_valid)
         test = valid[:0] if fold.X_test is None else model(fold.X_test)
@@ -80,7 +80,7 @@ class PreparedCombiner(Prepared):
         return self.spec.output()[0]
 
     def take(self, rows: Rows) -> MemberArrays:
-        return self.X.only(rows)
+        return self.X.take(rows)
 
     def key_data(self) -> Sequence[object]:
         return [*self.X.arrays, *(() if self.X_test is None else self.X_test.arrays)]
@@ -98,24 +98,24 @@ class PreparedCombiner(Prepared):
 
 @dataclass(frozen=True)
 class FittedCombiner:
-    """A kept model: it predicts on the scale that the member learns on."""
+    """One fold's fitted combiner. With ``log`` it predicts on the log1p scale, as all fits do."""
 
     combiner: Combiner
     log: bool
 
     def __call__(self, members: MemberArrays) -> Array:
-        combined = self.combiner.predict_panel(members)
+        combined = self.combiner.predict_arrays(members)
         return to_log(combined) if self.log else combined
 
 
 def blend(members: Sequence[Predictions], combiner: Combiner) -> Predictions:
     """A blend of the rows that all members cover, fitted on those same rows.
 
-    That suits only a combiner with a few weights, which need no folds of their own.
+    That suits only a combiner with a few weights, which can hardly overfit those rows.
     """
     dataset, rows = members[0].dataset, np.flatnonzero(common_rows(members))
     folds = Folds(((rows, rows),), dataset.n_rows)
-    # Trials of one member share its name.
+    # Numbered, since the trials of one member share its name.
     below = [replace(member, name=str(k), test=None) for k, member in enumerate(members)]
     level = LevelData(dataset, folds, below)
     results = [
@@ -123,7 +123,9 @@ def blend(members: Sequence[Predictions], combiner: Combiner) -> Predictions:
         for prepared in CombinerMember(combiner).prepare(level)
     ]
     oof = join_targets([folds.out_of_fold([result.valid]) for result in results])
-    oof, kind = np.expm1(oof) if dataset.metric.log else oof, results[0].kind
+    if dataset.metric.log:
+        oof = np.expm1(oof)
+    kind = results[0].kind
     weights = np.mean([result.info["weights"] for result in results], axis=0)
     return Predictions(
         name="blend",

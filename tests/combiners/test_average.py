@@ -71,7 +71,7 @@ def test_a_weighted_median_is_the_median_of_repeated_members(weights):
 
 def test_a_geometric_mean_of_values_and_of_probabilities():
     weights, average = np.array([[1], [2], [3], [4]]), Average([1, 2, 3, 4], how="geometric")
-    positive, negative = (gmean(one, weights=weights) for one in (MEMBERS, 1 - np.array(MEMBERS)))
+    positive, negative = (gmean(p, weights=weights) for p in (MEMBERS, 1 - np.array(MEMBERS)))
     assert_allclose(average.predict(MEMBERS), positive)
     binary = average.fit(MEMBERS, np.arange(50) % 2).predict(MEMBERS)
     assert_allclose(binary, positive / (positive + negative))

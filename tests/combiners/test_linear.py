@@ -22,7 +22,7 @@ def logits(members):
 @pytest.mark.parametrize("task", ["regression", "binary", "multiclass"])
 def test_a_fixed_penalty_gives_scikit_learns_model(task, awkward, weights):
     members, y = simulate(task, awkward=awkward)
-    own = Linear(2.0).fit(members, y, weights)
+    ours = Linear(2.0).fit(members, y, weights)
     if task == "regression":
         theirs = Ridge(2.0).fit(np.transpose(members), y, weights)
         expected = theirs.predict(np.transpose(members))
@@ -31,14 +31,14 @@ def test_a_fixed_penalty_gives_scikit_learns_model(task, awkward, weights):
             logits(members), y, weights
         )
         expected = theirs.predict_proba(logits(members))[:, 1 if task == "binary" else slice(None)]
-    assert_allclose(own.predict(members), expected, atol=1e-5)
-    assert_allclose(own.coef_, theirs.coef_, atol=1e-4)
+    assert_allclose(ours.predict(members), expected, atol=1e-5)
+    assert_allclose(ours.coef_, theirs.coef_, atol=1e-4)
 
 
 def test_logits_too_large_to_keep_give_the_same_model(monkeypatch):
     members, y = simulate("multiclass", 6000)
     kept = Linear(1.0).fit(members, y).coef_
-    monkeypatch.setattr(linear, "_MOST_BYTES", 0)
+    monkeypatch.setattr(linear, "_MAX_BYTES", 0)
     assert_allclose(Linear(1.0).fit(members, y).coef_, kept)
 
 
@@ -53,7 +53,7 @@ def test_the_chosen_ridge_penalty_is_the_bayesian_one():
 @pytest.mark.parametrize("task", ["binary", "multiclass"])
 def test_the_chosen_penalty_is_nearly_the_best_on_new_rows(task):
     members, y = simulate(task, 6400, 40)
-    train, new = [one[:400] for one in members], [one[400:] for one in members]
+    train, new = [m[:400] for m in members], [m[400:] for m in members]
 
     def error(penalty):
         return log_loss(y[400:], Linear(penalty).fit(train, y[:400]).predict(new))

@@ -12,7 +12,7 @@ from kstack.combiners.linear import Shrunk
 
 
 def classifiers(n_classes, n, seed=0):
-    """Labels, and the logits of two timid members and of one that is misleading."""
+    """Labels, and the logits of two underconfident members and of one that is misleading."""
     rng = np.random.RandomState(seed)
     truth = 2 * rng.randn(n, n_classes)
     y = (truth + rng.gumbel(size=truth.shape)).argmax(axis=1)

@@ -60,15 +60,13 @@ def test_weights_reach_a_general_solvers_optimum(metric, task, awkward):
 
 
 @pytest.mark.parametrize(("metric", "task"), SMOOTH)
-def test_so_do_they_on_many_rows_in_float32(metric, task):
+def test_weights_reach_the_optimum_on_many_rows_in_float32(metric, task):
     members, y = simulate(task, n=120_000, m=18)
     members = np.float32(members)
     found = BestWeights(metric).fit(list(members), y).weights_
     # At the optimum, no member with any weight has a steeper slope than another.
     loss = loss_of(metric, members.astype(float), y)
-    slopes = (
-        np.array([loss(found + 1e-5 * (one - found)) - loss(found) for one in np.eye(18)]) / 1e-5
-    )
+    slopes = np.array([loss(found + 1e-5 * (w - found)) - loss(found) for w in np.eye(18)]) / 1e-5
     assert slopes.min() > -1e-4
 
 
@@ -107,12 +105,14 @@ def test_negative_weights_still_give_probabilities(task):
 
 def test_rmsle_is_solved_on_the_log_scale():
     logs, y = simulate("regression")
-    found = BestWeights("rmsle").fit([np.expm1(one) for one in logs], np.expm1(y))
+    found = BestWeights("rmsle").fit([np.expm1(member) for member in logs], np.expm1(y))
     assert_allclose(found.weights_, BestWeights().fit(logs, y).weights_, atol=1e-6)
-    assert_allclose(found.predict([np.expm1(one) for one in logs]), np.expm1(found.weights_ @ logs))
+    assert_allclose(
+        found.predict([np.expm1(member) for member in logs]), np.expm1(found.weights_ @ logs)
+    )
 
 
-def test_the_users_own_metric_is_optimised_even_where_no_stand_in_follows_it():
+def test_the_users_own_metric_is_optimised_even_where_no_surrogate_loss_follows_it():
     members, y = simulate("regression")
     members += [members[0] + 3, members[1] - 3]
     pinball = partial(mean_pinball_loss, alpha=0.9)
