@@ -24,12 +24,12 @@ def network(cls=MLPRegressor):
 
 
 def test_the_process_predicts_as_scikit_learns_does_at_the_scales_that_it_found():
-    own = KernelRegressor().fit(X, Y, WEIGHTS)
-    assert own.scales_[0] > 5 * own.scales_[1:].max()
-    mean, noises = np.average(Y, weights=WEIGHTS), own.noise_ * WEIGHTS.mean() / WEIGHTS
-    kernel = Matern(3**0.5 / own.scales_, nu=1.5)
+    ours = KernelRegressor().fit(X, Y, WEIGHTS)
+    assert ours.scales_[0] > 5 * ours.scales_[1:].max()
+    mean, noises = np.average(Y, weights=WEIGHTS), ours.noise_ * WEIGHTS.mean() / WEIGHTS
+    kernel = Matern(3**0.5 / ours.scales_, nu=1.5)
     theirs = GaussianProcessRegressor(kernel, alpha=noises, optimizer=None).fit(X, Y - mean)
-    np.testing.assert_allclose(own.predict(NEW), theirs.predict(NEW) + mean, atol=1e-5)
+    np.testing.assert_allclose(ours.predict(NEW), theirs.predict(NEW) + mean, atol=1e-5)
 
 
 def test_the_likelihoods_gradient_matches_finite_differences():

@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -44,7 +46,7 @@ def chosen(stack):
 )
 def test_it_learns_from_a_raw_table_under_each_kind_of_metric(task, metric, low, high):
     X, y, X_test = raw(task)
-    X, X_test = (one.assign(vast=1e300 * one["b"]).rename(columns={"b": 7}) for one in (X, X_test))
+    X, X_test = (t.assign(vast=1e300 * t["b"]).rename(columns={"b": 7}) for t in (X, X_test))
     stack = run_recipe(X, y, X_test, metric=metric)
     assert len(list(stack)) == 14
     assert low < chosen(stack).score < high
@@ -57,7 +59,7 @@ def test_it_learns_from_a_raw_table_under_each_kind_of_metric(task, metric, low,
         lambda X: sparse.csr_matrix(X.mask(X > 2, np.nan).mask(X < -2, -np.inf)),
         lambda X: sparse.csr_matrix((X * 3).astype(int)),
     ],
-    ids=["array", "sparse with gaps", "sparse counts"],
+    ids=["array", "sparse with missing values", "sparse counts"],
 )
 def test_it_takes_matrices_and_keeps_sparse_ones_sparse(form):
     X, y, X_test = numeric()
@@ -106,7 +108,7 @@ def test_a_rows_label_does_not_reach_its_own_prediction():
     X, y, _ = raw("regression")
     X["shop"] = (np.arange(150) * 7 % 20).astype(str)
     cv, changed = np.arange(150) % 2, np.append(y[0] * 1.5, y[1:])
-    before, after = (run_recipe(X, own, cv=cv) for own in (y, changed))
+    before, after = (run_recipe(X, target, cv=cv) for target in (y, changed))
     for name in presets.base_level(before):
         assert before[name].oof[0] == after[name].oof[0]
         assert (before[name].oof != after[name].oof).any()
@@ -124,9 +126,9 @@ def test_ids_and_constants_are_left_out_with_a_notice(capsys):
     )
     for member in presets.base_level(quiet_stack(X, target=y)).values():
         assert member.features == [*"abcd", "seat", "price"]
-    y_pred = capsys.readouterr().err
-    assert "serial, name: different in most rows" in y_pred
-    assert "one: constant" in y_pred
+    notices = capsys.readouterr().err
+    assert "serial, name: different in most rows" in notices
+    assert "one: constant" in notices
 
 
 def test_members_are_library_code_and_a_limit_changes_only_their_seeds():
@@ -146,6 +148,19 @@ def test_a_large_table_gets_a_quick_booster_right_after_the_forest():
     members = presets.base_level(stack, time_limit=30)
     assert list(members)[:3] == ["forest", "lightgbm_quick", "lightgbm"]
     assert stack.add_level([members["lightgbm_quick"]]).run().final.score > 0.8
+
+
+def test_steps_keep_their_documented_names():
+    X, y, _ = raw()
+    members = presets.base_level(quiet_stack(X, target=y))
+    names = ["tidy", "ratios", "targetmeans", "scaled", "emphasised", "annealedclassifier"]
+    assert list(members["network"].estimator.named_steps) == names
+
+
+def test_importing_the_transformers_does_not_import_the_engine():
+    code = "import sys, kstack.presets.transformers; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"kstack.stack", "kstack.engine"} & set(modules)
 
 
 def blends(noises, n=2000):

@@ -48,9 +48,9 @@ def test_regular_text_is_replaced_by_the_pieces_that_repeat():
 def test_new_rows_get_scikit_learns_means_and_the_training_counts(seed):
     rng = np.random.RandomState(seed)
     X = pd.DataFrame({"shop": rng.randint(0, 60, 260).astype(str)})
-    X.loc[259, "shop"], y, tidy = "new", rng.randn(200), TableCleaner().fit(X[:200])
-    means = TargetMeanEncoder(probe(), search=0, smooth=4).fit(tidy.transform(X[:200]), y)
-    made = means.transform(tidy.transform(X[200:]))
+    X.loc[259, "shop"], y, cleaner = "new", rng.randn(200), TableCleaner().fit(X[:200])
+    means = TargetMeanEncoder(probe(), search=0, smooth=4).fit(cleaner.transform(X[:200]), y)
+    made = means.transform(cleaner.transform(X[200:]))
     expected = TargetEncoder(smooth=4, target_type="continuous").fit(X[:200], y).transform(X[200:])
     np.testing.assert_allclose(
         made["mean 0 by shop"] * y.std() + y.mean(), expected[:, 0], atol=1e-5
@@ -92,7 +92,7 @@ def test_the_ratio_that_drives_the_target_is_found():
     assert abs(made.iloc[:, -1].corr(y, method="spearman")) == pytest.approx(1)
 
 
-def test_scaled_columns_are_standard_bounded_and_free_of_gaps():
+def test_scaled_columns_are_standard_bounded_and_never_missing():
     rng = np.random.RandomState(0)
     X = pd.DataFrame({"plain": rng.randn(500), "tailed": np.exp(2 * rng.randn(500)), "flat": 0.1})
     X["kind"] = pd.Categorical(rng.choice(3, 500))
@@ -107,7 +107,7 @@ def test_scaled_columns_are_standard_bounded_and_free_of_gaps():
     np.testing.assert_allclose(odd[:3], [5, np.median(made[:, 1]), 0], atol=1e-3)
 
 
-def test_the_column_that_matters_is_stretched():
+def test_the_column_that_matters_is_scaled_up():
     X = np.random.RandomState(0).randn(300, 3)
     spreads = ImportanceScaler(probe()).fit_transform(X, X[:, 1]).std(axis=0)
     assert spreads[1] > 10 * max(spreads[0], spreads[2])
