@@ -295,7 +295,9 @@ class _Reader:
                     _CATBOOST_INERT if library_of(type(value).__module__) == "catboost" else _INERT
                 )
                 state = {name: item for name, item in state.items() if name not in inert}
-            if tag := BY_LOCATION.get((type(value).__module__, type(value).__qualname__)):
+            # A user's subclass has the attributes of its parent in kstack.
+            tags = (BY_LOCATION.get((c.__module__, c.__qualname__)) for c in type(value).__mro__)
+            if tag := next(filter(None, tags), None):
                 first_names = {now: first for first, now in tag.renamed.items()}
                 state = {first_names.get(name, name): item for name, item in state.items()}
             state = sorted(state.items(), key=lambda item: str(item[0]))

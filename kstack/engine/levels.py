@@ -186,6 +186,9 @@ def prepare_member(name: str, member: Model | Combiner, level: LevelData) -> Seq
 
 def describe_member(member: AnyMember) -> object:
     """A member's class and parameters, as plain JSON values."""
+    if isinstance(member, Combiner):
+        # Its class alone, as in 0.1.0, since this is hashed into the name of an exported file.
+        return {"class": type(member).__name__}
     return describe(member.estimator if isinstance(member, Model) else member)
 
 

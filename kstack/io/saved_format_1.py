@@ -42,7 +42,8 @@ def _migrating(cls: type, tag_name: str) -> type:
     renamed = next(tag.renamed for tag in TAGS if tag.name == tag_name)
 
     def set_state(self: object, state: Mapping[str, Any]) -> None:
-        object.__setattr__(self, "__class__", cls)
+        if type(self).__base__ is cls:  # Otherwise it is of the user's own subclass.
+            object.__setattr__(self, "__class__", cls)
         if cls is Scoring:
             state = vars(_scoring(state))
         vars(self).update({renamed.get(name, name): value for name, value in state.items()})

@@ -6,11 +6,11 @@ from functools import reduce
 from typing import Any, TypeVar
 
 from kstack.exceptions import KstackError
-from kstack.members.introspection import booster_for, clone, is_pipeline
+from kstack.members.introspection import booster_for, clone, is_pipeline, parameters
 from kstack.members.model import Model
 from kstack.messages import some
 
-#: A `Model`, or a combiner, whose attributes are its constructor's arguments.
+#: A `Model` or a combiner.
 Editable = TypeVar("Editable")
 
 
@@ -37,7 +37,7 @@ def with_params(member: Editable, settings: Mapping[str, Any]) -> Editable:
         return member
     try:
         if not isinstance(member, Model):
-            return type(member)(**vars(member) | dict(settings))
+            return type(member)(**(parameters(member) or vars(member)) | dict(settings))
         estimator = clone(member.estimator)
         _set(estimator, clone(dict(settings)))
     except (TypeError, ValueError) as error:
