@@ -8,11 +8,11 @@ from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
 from kstack.exceptions import KstackError
-from kstack.members.introspection import booster_for, clone, is_pipeline
+from kstack.members.introspection import booster_for, clone, is_pipeline, parameters
 from kstack.members.model import Model
 from kstack.messages import some
 
-#: A `Model`, or a combiner, whose attributes are its constructor's arguments.
+#: A `Model` or a combiner.
 MemberT = TypeVar("MemberT")
 
 
@@ -35,7 +35,7 @@ def with_params(member: MemberT, settings: Mapping[str, object]) -> MemberT:
         return member
     try:
         if not isinstance(member, Model):
-            return type(member)(**vars(member) | dict(settings))
+            return type(member)(**(parameters(member) or vars(member)) | dict(settings))
         estimator = clone(member.estimator)
         _set_params(estimator, clone(dict(settings)))
     except (TypeError, ValueError) as error:
