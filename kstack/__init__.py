@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from kstack.combiners.linear import Linear, Shrunk
     from kstack.combiners.weights import BestWeights
     from kstack.engine.results import Results
+    from kstack.estimators import StackingClassifier, StackingRegressor
     from kstack.exceptions import KstackError
     from kstack.members.model import Model
     from kstack.report.majority import majority_vote_error, plot_majority_vote_error
     from kstack.scoring.metrics import Metric
     from kstack.scoring.predictions import Predictions
     from kstack.stack import Stack, load
-    from kstack.stacking import StackingClassifier, StackingRegressor
 
 __all__ = [
     "Average",
@@ -49,8 +49,8 @@ _HOMES = {
     "Results": "engine.results",
     "Shrunk": "combiners.linear",
     "Stack": "stack",
-    "StackingClassifier": "stacking",
-    "StackingRegressor": "stacking",
+    "StackingClassifier": "estimators",
+    "StackingRegressor": "estimators",
     "Vote": "combiners.average",
     "load": "stack",
     "majority_vote_error": "report.majority",

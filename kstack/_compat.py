@@ -60,7 +60,7 @@ def is_regression_metric(func: Callable[..., float]) -> bool:
 
 
 # scikit-learn's stacking. Its ``fit`` has no hook for running the folds elsewhere, so
-# `kstack.stacking` replaces that method and calls its steps, to get the same numbers and errors.
+# `kstack.estimators` replaces that method and calls its steps, to get the same numbers and errors.
 
 
 def stacking_base() -> type:

@@ -38,8 +38,8 @@ TAGS = (
     Tag("model", "members.model:Model", "models.model:Model"),
     Tag("error", "exceptions:KstackError", "messages:KstackError"),
     Tag("predictions", "scoring.predictions:Predictions", "problem.predictions:Predictions"),
-    Tag("stacking classifier", "stacking:StackingClassifier", "estimators:StackingClassifier"),
-    Tag("stacking regressor", "stacking:StackingRegressor", "estimators:StackingRegressor"),
+    Tag("stacking classifier", "estimators:StackingClassifier", "estimators:StackingClassifier"),
+    Tag("stacking regressor", "estimators:StackingRegressor", "estimators:StackingRegressor"),
     # Data and metrics.
     Tag("target", "data.target:Target", "problem.target:Target"),
     Tag("folds", "data.folds:Folds", "problem.folds:Folds"),
@@ -85,7 +85,7 @@ TAGS = (
         {"swept_up": "from_glob"},
     ),
     Tag("estimator spec", "members.estimator:EstimatorSpec", "models.fitting:Recipe"),
-    Tag("stacked estimator", "stacking:StackedEstimator", "models.plain:Call"),
+    Tag("stacked estimator", "estimators:StackedEstimator", "models.plain:Call"),
     Tag("fitted combiner", "members.combiner:FittedCombiner", "combiners.job:_Fitted"),
     Tag(
         "fitted estimator",

@@ -1,11 +1,33 @@
 """Type aliases that all of kstack shares."""
 
 import os
-from collections.abc import Hashable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+
+class SupportsShape(Protocol):
+    """A table of any library."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+class Splitter(Protocol):
+    """A scikit-learn cross-validator."""
+
+    @property
+    def split(self) -> Callable[..., Iterable[tuple[ArrayLike, ArrayLike]]]: ...
+
+
+class Estimator(Protocol):
+    """Anything with a ``fit`` method. It also needs a method that predicts."""
+
+    @property
+    def fit(self) -> Callable[..., object]: ...
+
 
 Array: TypeAlias = NDArray[Any]
 #: Row positions, or other integer codes with one for each row.
@@ -19,6 +41,11 @@ Table: TypeAlias = Any
 
 #: An option such as ``groups=``: the name of a column, or a value for each row.
 ColumnOption: TypeAlias = Hashable | ArrayLike
+
+#: What `Stack` takes as a table: a path, a pandas, Polars or Arrow table, an array or a matrix.
+TableLike: TypeAlias = FilePath | ArrayLike | SupportsShape
+#: What ``cv=`` takes: a number, a splitter, splits, a fold column's name or values, or a file.
+CrossValidation: TypeAlias = int | Splitter | Iterable[object] | FilePath
 
 #: Numbers about one fit, such as its best round or a combiner's weights. It is stored as JSON.
 FitInfo: TypeAlias = dict[str, Any]

@@ -1,6 +1,6 @@
 """`Stack`, and `load`. Each verb hands over to the folder that owns its job."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
@@ -9,14 +9,33 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from kstack._typing import Array, FilePath, Table, TaskType
+from kstack._typing import (
+    Array,
+    ColumnOption,
+    CrossValidation,
+    FilePath,
+    Table,
+    TableLike,
+    TaskType,
+)
 from kstack.combiners.base import Combiner
 from kstack.data.dataset import Dataset, join_targets
 from kstack.data.folds import Folds, names_a_file
 from kstack.data.validation import check_seed, make_dataset, reading_options
 from kstack.engine.cache import cache_folders
-from kstack.engine.levels import AnyMember, Definition, Level, Levels, Mode, as_member, as_members
+from kstack.engine.levels import (
+    AnyMember,
+    Definition,
+    Level,
+    LevelLike,
+    Levels,
+    MemberLike,
+    Mode,
+    as_member,
+    as_members,
+)
 from kstack.engine.pool import count_cores
 from kstack.engine.predict import (
     fill_test_predictions,
@@ -35,8 +54,9 @@ from kstack.io.export import export, login_name
 from kstack.io.importing import Importer
 from kstack.io.prediction_file import folds_from
 from kstack.io.saved import SavedStack, is_saved_stack, read_stack, write_stack
-from kstack.io.sources import absolute_paths
+from kstack.io.sources import FoundFiles, absolute_paths
 from kstack.io.submission import Sample, make_form, write_submission
+from kstack.io.third_party import RawPredictions
 from kstack.members.base import FoldResult, LevelData
 from kstack.members.imported import Missing
 from kstack.members.model import Model
@@ -50,6 +70,7 @@ from kstack.tuning.history import TuningHistory
 
 if TYPE_CHECKING:
     from kstack.report.plots import Plots
+    from kstack.tuning.spaces import Space
     from kstack.tuning.storage import Study
 
 
@@ -109,19 +130,19 @@ class Stack:
 
     def __init__(
         self,
-        train: Any,
-        test: Any = None,
+        train: TableLike,
+        test: TableLike | None = None,
         *,
-        target: Any,
-        id: Any = None,
+        target: ColumnOption,
+        id: ColumnOption | None = None,
         metric: str | Metric | None = None,
         task: TaskType | None = None,
-        pos_label: Any = None,
-        cv: Any = None,
+        pos_label: Hashable | None = None,
+        cv: CrossValidation | None = None,
         seed: int = 42,
-        groups: Any = None,
-        time: Any = None,
-        sample_weight: Any = None,
+        groups: ColumnOption | None = None,
+        time: ColumnOption | None = None,
+        sample_weight: ColumnOption | None = None,
         decimal: Literal[".", ","] | None = None,
         date_order: Literal["dmy", "mdy", "ymd"] | None = None,
         keep_raw: Collection[Hashable] = (),
@@ -190,12 +211,12 @@ class Stack:
 
     def add_level(
         self,
-        models: Any,
+        models: LevelLike,
         *,
         level: int | None = None,
         inputs: Sequence[str] | None = None,
         passthrough: bool = False,
-        cv: Any = None,
+        cv: CrossValidation | None = None,
     ) -> Self:
         """Add a level on top.
 
@@ -219,7 +240,7 @@ class Stack:
         if cv is not None:
             cv = int(cv) if isinstance(cv, Integral) else folds_from(cv, dataset, self._seed)
         names = None if inputs is None else _as_names(inputs)
-        changed = levels.with_own(number, Level(members, names, passthrough, cv))
+        changed = levels.with_level_keeping_imports(number, Level(members, names, passthrough, cv))
         changed.seen_by(number)
         replaced = levels[number].members if number <= len(levels) else {}
         verb = "Replaced" if number <= len(levels) else "Added"
@@ -233,21 +254,21 @@ class Stack:
         self._say(text)
         return self
 
-    def add(self, name: str, model: Any, *, level: int = 1) -> Self:
+    def add(self, name: str, model: MemberLike, *, level: int = 1) -> Self:
         """Add one member to a level, or replace the one of that name."""
         self._add_members({name: as_member(name, model)}, level)
         return self
 
     def add_predictions(
         self,
-        source: Any,
+        source: RawPredictions | FoundFiles,
         *,
-        test: Any = None,
+        test: RawPredictions | None = None,
         name: str | None = None,
         id: Hashable | None = None,
-        column: Any = None,
+        column: Hashable | Sequence[Hashable] | None = None,
         kind: str | None = None,
-        cv: Any = None,
+        cv: CrossValidation | None = None,
         missing: Missing = "error",
         check: bool = True,
         level: int = 1,
@@ -362,7 +383,7 @@ class Stack:
         *,
         n_trials: int = 50,
         timeout: float | None = None,
-        space: Callable[[Any], Mapping[str, Any]] | None = None,
+        space: "Space | None" = None,
         keep: int = 0,
         goal: Literal["solo", "stack"] = "solo",
     ) -> "Study":
@@ -437,7 +458,7 @@ class Stack:
     @property
     def members(self) -> dict[str, Model | Combiner]:
         """What the stack fits, by name, with the settings that tuning has left."""
-        return {name: member for _, level in self._levels for name, member in level.own.items()}
+        return {name: member for _, level in self._levels for name, member in level.to_fit.items()}
 
     @property
     def final(self) -> Predictions:
@@ -483,7 +504,7 @@ class Stack:
 
     # Predicting new rows.
 
-    def predict(self, X: Any, *, model: str | None = None) -> Array:
+    def predict(self, X: TableLike, *, model: str | None = None) -> Array:
         """Labels or values for new rows, by `final` or by ``model``.
 
         It needs ``run(keep_models=True)``. Labels follow the member's fitted decision.
@@ -495,7 +516,7 @@ class Stack:
         each = zip(self.dataset.targets, self.dataset.by_target(member.test_labels()), strict=True)
         return join_targets([target.labels[codes] for target, codes in each])
 
-    def predict_proba(self, X: Any, *, model: str | None = None) -> Array:
+    def predict_proba(self, X: TableLike, *, model: str | None = None) -> Array:
         """Probabilities for new rows: a column for each class, or for each of several targets."""
         member = self._results.member(model)
         if member.kind != "probability":
@@ -512,9 +533,9 @@ class Stack:
         self,
         path: FilePath = "submission.csv",
         *,
-        sample: Any = None,
+        sample: FilePath | pd.DataFrame | None = None,
         model: str | None = None,
-        decision: Any = None,
+        decision: ArrayLike | None = None,
     ) -> pd.DataFrame:
         """Write the test predictions of `final`, or of ``model``, and return what was written.
 
@@ -574,7 +595,9 @@ class Stack:
     def _level_with(self, names: Collection[str]) -> int:
         """The level with exactly these names, as when a cell is run twice; or else a new one."""
         trials = self._history.trials
-        same = (number for number, level in self._levels if level.own.keys() - trials == set(names))
+        same = (
+            number for number, level in self._levels if level.to_fit.keys() - trials == set(names)
+        )
         return next(same, len(self._levels) + 1)
 
     def _add_members(self, members: Mapping[str, AnyMember], level: int) -> None:
@@ -590,15 +613,15 @@ class Stack:
         definition = replace(self._results.definition, levels=levels, tuned=history.tuned)
         self._results, self._history = self._results.after_change(definition, level, names), history
 
-    def _predict(self, X: object, name: str) -> Predictions:
+    def _predict(self, X: TableLike, name: str) -> Predictions:
         return predict_rows(self._results, [name], X, self._resources.cores)[name]
 
     def _input_files(self) -> list[str]:
         """The tables, the sample and the prediction files that the stack was read from."""
-        sources: list[Any] = [*self._files, self._sample and self._sample.path]
+        sources: list[object] = [*self._files, self._sample and self._sample.path]
         for _, level in self._levels:
             sources += [file for member in level.imports.values() for file in member.files]
-            for member in level.own.values():
+            for member in level.to_fit.values():
                 if isinstance(member, Model):
                     sources += [*(member.data or ()), *(member.extra_rows or ())]
         return absolute_paths(sources)
@@ -628,7 +651,7 @@ class Stack:
             say(reason)
 
 
-def load(path: FilePath, test: Any = None) -> Stack:
+def load(path: FilePath, test: TableLike | None = None) -> Stack:
     """Open a stack that `Stack.save` wrote. The file holds pickles, so open only your own.
 
     With ``test``, those rows take the place of the saved test rows, and are predicted by the

@@ -72,7 +72,7 @@ LAYERS = [
     {"report"},
     {"io"},
     {"tuning"},
-    {"stack", "stacking"},
+    {"stack", "estimators"},
     {"cli", "presets", "__init__", "__main__"},
 ]
 HOMES = {

@@ -65,20 +65,40 @@ def test_saved_stacks_predict_the_same_numbers_and_can_be_saved_again(written, c
     assert_allclose(hidden.final.test[::-1], expected[case][0]["top"]["test"], atol=1e-7)
 
 
-FIXTURES = ROOT / "tests" / "fixtures" / "released"
+def test_a_pickled_scikit_learn_estimator_predicts_the_same_numbers(release):
+    release.run("""
+        import pickle
+        from pathlib import Path
+        from sklearn.datasets import load_diabetes
+        from sklearn.linear_model import Lasso, Ridge
+        from kstack import StackingRegressor
+
+        X, y = load_diabetes(return_X_y=True)
+        model = StackingRegressor([("ridge", Ridge()), ("lasso", Lasso())]).fit(X, y)
+        Path("model.pickle").write_bytes(pickle.dumps((model, X, model.predict(X))))
+    """)
+    model, X, expected = pickle.loads(Path("model.pickle").read_bytes())
+    assert_array_equal(model.predict(X), expected)
 
 
-def write_fixtures():
-    """Run on 0.1.0 with the oldest libraries, whose pickles the newer ones read."""
-    for case in TARGETS:
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def write_fixtures(folder, cases=TARGETS):
+    """Run with the oldest libraries, whose pickles the newer ones read."""
+    for case in cases:
         stack = make_stack(case, small=True).run(keep_models=True)
-        stack.save(FIXTURES / f"{case.replace(' ', '-')}.kstack")
+        stack.save(folder / f"{case.replace(' ', '-')}.kstack")
         new = {name: member["new"][:10] for name, member in summary(stack).items()}
-        (FIXTURES / f"{case.replace(' ', '-')}.json").write_text(json.dumps(new))
+        (folder / f"{case.replace(' ', '-')}.json").write_text(json.dumps(new))
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("file", sorted(FIXTURES.glob("*.kstack")), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file",
+    sorted(FIXTURES.glob("stacks-*/*.kstack")),
+    ids=lambda file: f"{file.parent.name}/{file.stem}",
+)
 def test_stacks_that_were_saved_with_older_libraries_predict_the_same_numbers(file):
     found = summary(load(file))
     for name, expected in json.loads(file.with_suffix(".json").read_text()).items():

@@ -1,1 +1,1 @@
-"""Running levels: fingerprints, the cache, units of work and the pool."""
+"""Running a stack: levels, tasks, the runner, the pool, the cache and its fingerprints."""

@@ -469,7 +469,7 @@ class DaskBackend(RemoteBackend):
             return str(__import__("kstack").__version__)
 
         found = self._client.run(version, on_error="return")
-        if wrong := [worker for worker, own in found.items() if own != __version__]:
+        if wrong := [worker for worker, theirs in found.items() if theirs != __version__]:
             raise KstackError(
                 f"The Dask worker {wrong[0]} lacks kstack {__version__} ({found[wrong[0]]}). "
                 "Install the same packages on every worker as here."

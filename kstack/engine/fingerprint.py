@@ -239,8 +239,8 @@ class _Hasher:
         if array.dtype.hasobject or array.dtype.names or array.dtype.kind == "T":
             self.read(array.tolist())
             return
-        if array.dtype.kind == "f" and (gaps := np.isnan(array)).any():
-            array = np.where(gaps, np.nan, array)  # A NaN has many bit patterns.
+        if array.dtype.kind == "f" and (missing := np.isnan(array)).any():
+            array = np.where(missing, np.nan, array)  # A NaN has many bit patterns.
         self.sink.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     def _read_column(self, column: pd.Series) -> None:

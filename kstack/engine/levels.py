@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
+from kstack._typing import Estimator
 from kstack.combiners.base import Combiner
 from kstack.data.dataset import Dataset
 from kstack.data.folds import Folds, holdout_folds, make_folds
@@ -19,6 +20,11 @@ from kstack.members.model import Model
 from kstack.messages import count, some, suggest
 
 AnyMember: TypeAlias = Model | Combiner | Imported
+#: What a user passes for one member, and for a level.
+MemberLike: TypeAlias = Model | Combiner | Estimator
+LevelLike: TypeAlias = (
+    MemberLike | Mapping[str, MemberLike] | Sequence[MemberLike | tuple[str, MemberLike]]
+)
 Mode: TypeAlias = Literal["stacking", "blending"]
 
 
@@ -33,7 +39,7 @@ class Level:
     cv: Folds | int | None = None
 
     @property
-    def own(self) -> dict[str, Model | Combiner]:
+    def to_fit(self) -> dict[str, Model | Combiner]:
         """The members that the stack fits."""
         return {name: one for name, one in self.members.items() if not isinstance(one, Imported)}
 
@@ -108,7 +114,7 @@ class Levels:
             )
         return Levels((*self.levels[: number - 1], level, *self.levels[number:]))
 
-    def with_own(self, number: int, level: Level) -> "Levels":
+    def with_level_keeping_imports(self, number: int, level: Level) -> "Levels":
         """As `with_level`, but the level keeps its imports."""
         imports = self[number].imports if number != len(self) + 1 else {}
         if clash := imports.keys() & level.members.keys():
@@ -129,8 +135,8 @@ class Levels:
         levels = [
             replace(
                 level,
-                members={own: member for own, member in level.members.items() if own not in names},
-                inputs=level.inputs and tuple(own for own in level.inputs if own not in names),
+                members={name: one for name, one in level.members.items() if name not in names},
+                inputs=level.inputs and tuple(name for name in level.inputs if name not in names),
             )
             for level in self.levels
         ]
@@ -164,8 +170,8 @@ class Definition:
     @cached_property
     def first_folds(self) -> Folds:
         """The splits of level 1."""
-        own = self.levels[1].cv if self.levels else None
-        folds = make_folds(own, self.dataset, self.seed) if isinstance(own, int) else own or self.cv
+        cv = self.levels[1].cv if self.levels else None
+        folds = make_folds(cv, self.dataset, self.seed) if isinstance(cv, int) else cv or self.cv
         if self.mode == "blending":
             return holdout_folds(folds, self.dataset, self.holdout)
         return folds
@@ -192,7 +198,7 @@ def describe_member(member: AnyMember) -> object:
     return describe(member.estimator if isinstance(member, Model) else member)
 
 
-def as_member(name: str, model: Any) -> Model | Combiner:
+def as_member(name: str, model: MemberLike) -> Model | Combiner:
     """A copy of what was passed for one member."""
     if not isinstance(name, str) or not name:
         raise KstackError(f"A member's name must be text, and {name!r} is not.")
@@ -218,7 +224,7 @@ def as_members(models: Any) -> dict[str, Model | Combiner]:
     return members
 
 
-def _default_name(model: Any, taken: Mapping[str, Model | Combiner]) -> str:
+def _default_name(model: MemberLike, taken: Mapping[str, Model | Combiner]) -> str:
     estimator = last_step(model.estimator if isinstance(model, Model) else model)
     base = re.sub(r"(?<=.)(Classifier|Regressor)$", "", type(estimator).__name__)
     return free_name(base.lower(), taken)

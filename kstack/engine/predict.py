@@ -85,7 +85,7 @@ def _with_inputs(results: Results, names: Collection[str]) -> set[str]:
     """Some members, and all those below that have any weight in them."""
     levels, needed = results.levels, set(names)
     for number, level in reversed(list(levels)):
-        for name in needed & level.own.keys():
+        for name in needed & level.to_fit.keys():
             weights = results[name].weights
             needed |= {
                 one for one in levels.seen_by(number) if weights is None or weights[one] != 0
@@ -121,7 +121,7 @@ def _predict(
         return np.zeros((dataset.n_test, *member.oof.shape[1:]))  # It has no weight.
 
     for number, level in levels:
-        members = {name: member for name, member in level.own.items() if name in needed}
+        members = {name: member for name, member in level.to_fit.items() if name in needed}
         if not members:
             continue
         below = {name: test_predictions(name) for name in levels.seen_by(number)}

@@ -83,7 +83,7 @@ class Results:
         if name in self.predictions:
             return self.predictions[name]
         members = self.definition.levels.members
-        versions = [own for own in members if own.startswith(f"{name}{VERSION_MARK}")]
+        versions = [full for full in members if full.startswith(f"{name}{VERSION_MARK}")]
         if name not in members and len(versions) == 1:
             return self[versions[0]]
         self.definition.levels.number_of(name)
@@ -139,7 +139,7 @@ class Results:
 
     def in_use(self, kept: Mapping[str, FoldResult]) -> dict[str, FoldResult]:
         """Those of some fold results whose models are among ``models``."""
-        ensembles = [ensemble for own in self.models.values() for ensemble in own]
+        ensembles = [one for by_target in self.models.values() for one in by_target]
         used = {id(model) for ensemble in ensembles for model in ensemble.models}
         return {key: result for key, result in kept.items() if id(result.model) in used}
 
@@ -267,7 +267,7 @@ def _mean(arrays: Sequence[Array]) -> Array:
 
 def _combiner_weights(results: Sequence[FoldResult], level: LevelData) -> pd.Series | None:
     weights: list[Any] = [result.info.get("weights") for result in results]
-    if None in weights or {len(own) for own in weights} != {len(level.below)}:
+    if None in weights or set(map(len, weights)) != {len(level.below)}:
         return None
     names = [member.name for member in level.below]
     return pd.Series(np.mean(weights, axis=0), names, name="weight")

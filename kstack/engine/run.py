@@ -59,7 +59,9 @@ def validate_levels(
     prepared = []
     for number, level in enumerate(levels, 1):
         data = level_data(placeholders, number, predicts_later=predicts_later)
-        prepared.append({name: prepare_member(name, one, data) for name, one in level.own.items()})
+        prepared.append(
+            {name: prepare_member(name, one, data) for name, one in level.to_fit.items()}
+        )
         for name, member in level.imports.items():
             member.require_rows(data.folds, data.dataset)
             placeholders.predictions[name] = member.on(data.folds, data.dataset)

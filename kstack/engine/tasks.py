@@ -353,9 +353,9 @@ def run_task(task: Task, n_threads: int, *, in_thread: bool = False) -> Outcome:
     return replace(result, seconds=seconds, model=model, reads=reads)
 
 
-def _inherited_reads(task: Task, own: Mapping[str, str]) -> dict[str, str]:
+def _inherited_reads(task: Task, traced: Mapping[str, str]) -> dict[str, str]:
     """What other fits have read, if one may have left it in a global that this task's code uses."""
-    others = {name: found for name, found in task.context.reads.items() if name not in own}
+    others = {name: found for name, found in task.context.reads.items() if name not in traced}
     try:
         return others if others and fingerprint(task.member.spec) != task.fingerprint else {}
     except UnreadableError:

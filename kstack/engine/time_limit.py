@@ -121,11 +121,11 @@ class TimeLimit(Policy):
         for task in tasks:
             if (result := self._runner.results.get(task.key)) is None:
                 continue
-            for member, own in self._untimed.pop(task.key, ()):
+            for member, fold in self._untimed.pop(task.key, ()):
                 total, number = self._timings.get(member, (0.0, 0))
                 total, number = total + result.seconds, number + 1
                 self._timings[member] = total, number
-                self._pace = min(self._pace, total / number / max(own.cost, 1e-9))
+                self._pace = min(self._pace, total / number / max(fold.cost, 1e-9))
 
     def _seed(self, member: MemberTasks, repeat: int) -> _Seed:
         seed = _Seed(member, repeat, OrderedDict(), OrderedDict())

@@ -87,7 +87,7 @@ class Auditor:
 def audit_level(results: Results, number: int) -> None:
     """Compare a level's imports with the members that it has just fitted."""
     level = results.definition.levels[number]
-    fitted = {name: results[name] for name in level.own if name in results.predictions}
+    fitted = {name: results[name] for name in level.to_fit if name in results.predictions}
     arrays = {name: (member.oof, member.test) for name, member in fitted.items()}
     imported = {name: results[name] for name in level.imports if name in results.predictions}
     for name, member in imported.items():

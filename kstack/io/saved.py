@@ -219,7 +219,7 @@ def _read_header(line: bytes, path: FilePath) -> tuple[int, dict[str, str]]:
 def _user_modules(definition: Definition) -> set[str]:
     """The user's modules whose code the stack holds."""
     modules: set[str] = set()
-    members = [one for _, level in definition.levels for one in level.own.values()]
+    members = [one for _, level in definition.levels for one in level.to_fit.values()]
     for one in (definition.dataset.metric, *members):
         with suppress(UnreadableError):
             parts = (one.estimator, one.fit_params) if isinstance(one, Model) else one

@@ -66,9 +66,11 @@ def read_record(file: IO[bytes]) -> dict[str, Any]:
     plan = saved.plan
     levels = (plan.asked or plan.layout).levels
     finished = {name for level in plan.layout.levels for name in level.members}
-    searches = [item for level in levels for item in level.searches.items()]
-    tuned = {name for name, own in searches if any(search.won for search in own)}
-    tuned |= {trial for _, own in searches for search in own for trial in search.trials}
+    tuned = set()
+    for level in levels:
+        for name, searches in level.searches.items():
+            tuned |= {name for search in searches if search.won}
+            tuned |= {trial for search in searches for trial in search.trials}
     return {
         "stack": _pick(saved, "author verbose"),
         "results": {

@@ -27,18 +27,25 @@ class TuningHistory:
     @property
     def trials(self) -> set[str]:
         """The members that tuning added."""
-        return {name for own in self.searches.values() for search in own for name in search.trials}
+        return {
+            name
+            for searches in self.searches.values()
+            for search in searches
+            for name in search.trials
+        }
 
     @property
     def tuned(self) -> frozenset[str]:
         """The members that tuning selected."""
-        replaced = (name for name, own in self.searches.items() if any(s.replaced for s in own))
+        replaced = (
+            name for name, searches in self.searches.items() if any(s.replaced for s in searches)
+        )
         return frozenset(replaced) | self.trials
 
     def without(self, names: Collection[str]) -> "TuningHistory":
         """The history less that of some members."""
         return TuningHistory(
-            {name: own for name, own in self.searches.items() if name not in names}
+            {name: searches for name, searches in self.searches.items() if name not in names}
         )
 
     def undo(

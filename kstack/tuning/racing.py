@@ -143,10 +143,14 @@ class Objective:
     def value(self, candidate: Candidate, splits: Iterable[int]) -> IntermediateValue:
         splits = frozenset(splits)
         if splits not in candidate.values:
-            own = self.predictions(candidate, splits)
+            predictions = self.predictions(candidate, splits)
             if self.partners:
-                own = replace(blend([*self.partners, own], BestWeights()), folds=own.folds)
-            candidate.values[splits] = IntermediateValue(own, 1 - len(splits) / self.n_folds)
+                predictions = replace(
+                    blend([*self.partners, predictions], BestWeights()), folds=predictions.folds
+                )
+            candidate.values[splits] = IntermediateValue(
+                predictions, 1 - len(splits) / self.n_folds
+            )
         return candidate.values[splits]
 
 

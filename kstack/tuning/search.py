@@ -251,8 +251,8 @@ def _worth_keeping(
     combiner = BestWeights(None if objective.level.dataset.task == "regression" else "logloss")
 
     def weigh(candidates: Sequence[Candidate], splits: Sequence[int]) -> dict[Candidate, float]:
-        own = [objective.predictions(one, splits) for one in (winner, *candidates) if one]
-        weights = blend([*others, *own], combiner).weights
+        predictions = [objective.predictions(one, splits) for one in (winner, *candidates) if one]
+        weights = blend([*others, *predictions], combiner).weights
         assert weights is not None
         return dict(zip(candidates, weights.iloc[len(weights) - len(candidates) :], strict=True))
 
