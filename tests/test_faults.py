@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from sklearn.linear_model import Ridge
 
 from kstack import KstackError
-from kstack.engine.cache import BorrowedStore, Store
+from kstack.engine.cache import ReadOnlyStore, Store
 from tests.helpers import numeric, quiet_stack, run_script, sources
 
 X, y, X_test = numeric("regression")
@@ -72,7 +72,7 @@ def test_small_values_outlive_damage_elsewhere_in_the_database(damage):
         DATABASE.write_bytes(DATABASE.read_bytes()[: -3 * 4096])
     else:
         overwrite(30 * 4096, 33 * 4096)
-    with closing(BorrowedStore(Path("cache"))) as store:
+    with closing(ReadOnlyStore(Path("cache"))) as store:
         found = [store.get(key) == value for key, value in values.items()]
     assert sum(found) == 57  # Each value takes a page.
 
