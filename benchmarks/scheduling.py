@@ -14,6 +14,7 @@ from statistics import median
 import numpy as np
 from lightgbm import LGBMRegressor
 from sklearn.ensemble import ExtraTreesRegressor, GradientBoostingRegressor
+from sklearn.linear_model import Ridge
 from sklearn.neural_network import MLPRegressor
 
 from kstack import Stack
@@ -68,12 +69,19 @@ def idle_workers(on):
 
 
 def speculative_folds(on):
-    """Seconds for 30 trials, where an idle core may run folds that are not needed yet."""
+    """Seconds for 50 trials on 16 simulated cores, where each fit sleeps for half a second."""
     if not on:
         pending = racing.Racing._pending_tasks
         racing.Racing._pending_tasks = lambda self: (pending(self)[0], [])
-    stack = make_stack(10_000, {"m": LGBMRegressor(n_estimators=100)})
-    return seconds(lambda: stack.tune("m", n_trials=30))
+    run_task = backends.run_task
+
+    def slowly(*arguments, **options):
+        time.sleep(0.5)
+        return run_task(*arguments, **options)
+
+    backends.run_task = slowly
+    stack = make_stack(200, {"m": Ridge()}, n_jobs=16)
+    return seconds(lambda: stack.tune("m", n_trials=50))
 
 
 def members_in_time():
@@ -116,7 +124,7 @@ def measure(name, on):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=list(HEURISTICS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     for name in arguments.names:

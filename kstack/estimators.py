@@ -33,9 +33,10 @@ from kstack._typing import Array, FilePath, Kind, Rows, Split, Table
 from kstack.data.folds import Folds
 from kstack.data.target import Target
 from kstack.engine.cache import cache_folders
+from kstack.engine.fingerprint import Digests
 from kstack.engine.pool import count_workers
 from kstack.engine.runner import LongestFirst, Progress, Resources
-from kstack.engine.tasks import Digests, MemberTasks, RunContext, thread_pools
+from kstack.engine.tasks import MemberTasks, RunContext, thread_pools
 from kstack.exceptions import KstackError
 from kstack.members import introspection
 from kstack.members.base import Fold, FoldResult, Prepared
@@ -145,8 +146,8 @@ class _EngineStacking(stacking_base()):  # type: ignore[misc]
                 runner.store.record_run(member, None, context.digests)
         for task, failure in runner.failures.values():
             if failure.traceback:  # Callers catch the estimator's own exception, so raise it here.
-                task.member.fit(
-                    Fold(source=task.member, train=task.train, valid=task.valid, index=task.index)
+                task.prepared.fit(
+                    Fold(source=task.prepared, train=task.train, valid=task.valid, index=task.index)
                 )
             raise KstackError(f"Estimator {task.name!r} failed: {failure.cause}")
         fits = [[runner.results[task.key] for task in member.tasks] for member in members]
@@ -284,7 +285,7 @@ class PreparedStackedEstimator(Prepared):
         ]
         return self.X, dtypes, *counts
 
-    def numerics(self, train: Rows, valid: Rows) -> Iterable[str]:
+    def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
         return ["scikit-learn's stacking"]
 
     def expected_kind(self) -> Kind:

@@ -347,7 +347,8 @@ class Stack:
             The share of rows that blending holds out: 0.1 at first, and then as last set.
         time_limit : float, optional
             Seconds. Members are fitted in the order given, and then their further seeds. One
-            that would overrun is skipped or stopped, and the levels above go without it.
+            that would overrun is skipped or stopped, and the levels above go without it. One
+            member always finishes, even past the limit.
         keep_models : bool, default=False
             Whether to hold the fitted models in memory, for `predict` and `save`. The cache has
             no models, so what it would have supplied is fitted again.
@@ -423,7 +424,7 @@ class Stack:
         return in_notebook(self._results)
 
     def __getitem__(self, name: str) -> Predictions:
-        """A member's predictions and scores. The only version of an import needs no hash."""
+        """A member's predictions and scores. An import's only version needs no hash suffix."""
         return self._results[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -9,7 +9,7 @@ from catboost import CatBoostRegressor
 from sklearn.linear_model import Ridge
 
 from kstack import Average, BestWeights, Model
-from kstack.engine import fingerprint, tasks
+from kstack.engine import fingerprint
 from kstack.engine.cache import Cache
 from kstack.members import base
 from tests.helpers import booster, numeric, quiet_stack, sources
@@ -43,7 +43,7 @@ def first_keys():
 def test_keys_are_those_of_the_release(monkeypatch):
     # Less what differs between the libraries' releases.
     monkeypatch.setattr(fingerprint, "version_of", lambda library: None)
-    monkeypatch.setattr(tasks, "_CONFIG", ("transform_output",))
+    monkeypatch.setattr(fingerprint, "_CONFIG", ("transform_output",))
     assert first_keys() == KEYS
 
 

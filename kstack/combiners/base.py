@@ -235,7 +235,7 @@ class Combiner(BaseEstimator, ABC):  # type: ignore[misc]
         combined = self.combine(replace(members, log=self.context_.log))
         return np.expm1(combined) if self.context_.log else combined
 
-    def numerics(self) -> list[str]:
+    def version_names(self) -> list[str]:
         """The entries of `kstack.members.base.VERSIONS` that its fits depend on."""
         return ["combiners"]
 

@@ -63,8 +63,8 @@ class BestWeights(Combiner):
         self.negative = negative
         self._check_params()
 
-    def numerics(self) -> list[str]:
-        metric, entries = self.scoring_, super().numerics()
+    def version_names(self) -> list[str]:
+        metric, entries = self.scoring_, super().version_names()
         decides = metric.needs == "label" and is_fitted_for(metric, self.output()[0])
         if decides and has_many_classes(self.context_.target, metric):
             entries.append("decisions among many classes")

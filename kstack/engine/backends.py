@@ -30,9 +30,9 @@ from joblib.externals.loky.backend import resource_tracker
 from scipy import sparse
 
 from kstack._typing import Table
-from kstack.engine.fingerprint import Fingerprint, UnreadableError, fingerprint, version_of
+from kstack.engine.fingerprint import Digests, Fingerprint, UnreadableError, fingerprint, version_of
 from kstack.engine.reads import THREAD_VARIABLES, WORKER_VARIABLES
-from kstack.engine.tasks import Digests, Failure, Outcome, Task, capture_warnings, run_task
+from kstack.engine.tasks import Failure, Outcome, Task, capture_warnings, run_task
 from kstack.exceptions import KstackError
 from kstack.members.base import FoldResult
 from kstack.members.introspection import SharedLock
@@ -180,7 +180,7 @@ class RemoteBackend(Backend):
         if task.fingerprint is None:
             return None
         if id(task.fingerprint) not in self._specs:
-            spec = _SerializedSpec.of(task.member.spec, task.fingerprint)
+            spec = _SerializedSpec.of(task.prepared.spec, task.fingerprint)
             self._specs[id(task.fingerprint)] = task.fingerprint, spec
         return self._specs[id(task.fingerprint)][1]
 
@@ -201,7 +201,7 @@ class RemoteBackend(Backend):
 
         bare = replace(
             task,
-            member=replace(task.member, spec=None),
+            prepared=replace(task.prepared, spec=None),
             fingerprint=replace(task.fingerprint, memoized=()),
             context=replace(task.context, digests=Digests(), reads={}),
             deps=(),
@@ -226,7 +226,7 @@ def _run_packed(packed: bytes, tables: Sequence[Table]) -> Outcome | None:
         return None
     except Exception as error:  # noqa: BLE001
         return Failure.of(error)
-    outcome = run_task(replace(task, member=replace(task.member, spec=spec)), n_threads)
+    outcome = run_task(replace(task, prepared=replace(task.prepared, spec=spec)), n_threads)
     if not (isinstance(outcome, FoldResult) and task.keep_model):
         return outcome
     # The user's code in the model stays behind, since the caller has the original.

@@ -1,11 +1,13 @@
-"""Fingerprints of estimators, code and tables: equal for equal things, in any process.
+"""Cache keys, and the fingerprints of estimators, code and tables that they are made of.
 
+Fingerprints are equal for equal things, in any process.
 The user's own code is hashed in full. An installed library's code goes by its name and version.
 """
 
 import copyreg
 import enum
 import functools
+import json
 import logging
 import os
 import pickle
@@ -13,7 +15,7 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -37,12 +39,17 @@ from scipy import sparse
 
 from kstack._compat import METHOD_WRAPPERS, MORE_PARAMETERS, REQUEST_METHOD
 from kstack._tags import BY_LOCATION
-from kstack._typing import Array
+from kstack._typing import Array, Rows
 from kstack.engine import bytecode
+from kstack.members.base import VERSIONS, Prepared
 
 #: The globals of a module.
 Namespace: TypeAlias = dict[str, Any]
 
+#: A fixed part of every key in cache format 1. `VERSIONS` has the parts that change.
+_FORMAT_1 = {"kstack's numerics": "2"}
+#: scikit-learn's global settings that change what a pipeline computes.
+_CONFIG = ("transform_output", "enable_metadata_routing", "sparse_interface")
 #: Estimator parameters that change no prediction.
 _INERT = frozenset(
     {"n_jobs", "nthread", "nthreads", "num_thread", "num_threads", "thread_count"}
@@ -120,6 +127,91 @@ def fingerprint(value: object) -> Fingerprint:
         hasher.may_read,
         tuple(hasher.memoized),
     )
+
+
+def digest(*parts: object) -> str:
+    """A digest of values that JSON can hold."""
+    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+class Digests:
+    """Digests of data that many tasks share. Each object is read once.
+
+    ``by_identity`` tells objects apart without reading them, for keys that are never stored.
+    """
+
+    def __init__(self, *, by_identity: bool = False) -> None:
+        self._by_identity = by_identity
+        self._seen: dict[int, tuple[object, str]] = {}
+
+    def __call__(self, value: object) -> str:
+        if id(value) not in self._seen:
+            found = str(id(value)) if self._by_identity else fingerprint(value).parameters
+            self._seen[id(value)] = value, found
+        return self._seen[id(value)][1]
+
+
+def key_parts(
+    member: Prepared, of_spec: Fingerprint, digests: Digests, sklearn_config: Mapping[str, object]
+) -> dict[str, Any]:
+    """All that a member's fits on one target depend on, apart from their rows and their seed."""
+    target = member.target
+    arrays = (*member.key_data(), target.y, target.classes, member.weights)
+    data = [digests(array) for array in arrays]
+    if of_spec.code:
+        # The user's code can tell apart what a library cannot, such as the units of a date.
+        frames = [table for table in arrays if isinstance(table, pd.DataFrame)]
+        data += [str(dtype) for frame in frames for dtype in frame.dtypes]
+    config = [sklearn_config.get(name) for name in _CONFIG]
+    return {
+        "parameters": digest(of_spec.parameters, member.log, config),
+        "code": of_spec.code,
+        "data": digest(data, target.task),
+        "libraries": {**of_spec.libraries, **_FORMAT_1},
+    }
+
+
+def fold_key(
+    parts: Mapping[str, object],
+    seeds: Sequence[int | None],
+    split: Sequence[str],
+    versions: Mapping[str, int],
+) -> str:
+    """The cache key of one fit, from its `key_parts`, its seeds and the digests of its rows."""
+    key = digest(parts, seeds, split)
+    return digest(key, versions) if versions else key
+
+
+def versions_above_one(member: Prepared, train: Rows, valid: Rows) -> dict[str, int]:
+    """The versions above 1. The others are left out of keys, so adding a kind changes no key."""
+    return {
+        kind: VERSIONS[kind] for kind in member.version_names(train, valid) if VERSIONS[kind] > 1
+    }
+
+
+def describe_changes(
+    before: Mapping[str, Any], now: Mapping[str, Any], upper_level: bool
+) -> list[str]:
+    """Why a member must be fitted again: what differs between two summaries of its keys."""
+    words = {
+        "parameters": "its parameters",
+        "code": "its code",
+        "data": "the predictions or data that it sees" if upper_level else "its data",
+        "folds": "its folds",
+        "seeds": "its seeds",
+    }
+    found = [text for aspect, text in words.items() if before.get(aspect) != now[aspect]]
+    old = before.get("numerics", {})
+    if not found and old != now["numerics"]:
+        found.append("the way that kstack fits it")
+    old = before.get("libraries")
+    if isinstance(old, dict):
+        found += [
+            f"the library version of {name} ({old[name]} to {version})"
+            for name, version in now["libraries"].items()
+            if old.get(name, version) != version
+        ]
+    return found
 
 
 class _Hasher:

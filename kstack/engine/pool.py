@@ -112,21 +112,23 @@ class Pool:
     ) -> None:
         """Choose where to run work that is ``times`` these tasks, and must end in ``seconds``."""
         work, longest = times * sum(task.cost for task in tasks), max(task.cost for task in tasks)
-        self._uses_gpus = any(task.member.gpus is not None for task in tasks) and bool(self._gpus)
+        self._uses_gpus = any(task.prepared.gpus is not None for task in tasks) and bool(self._gpus)
         if not (self._uses_gpus or self._dask):
             self._report_no_gpu(tasks)
         self._has_deadline |= seconds < inf
-        remote = any(task.member.worth_a_process for task in tasks)
+        worth_a_process = any(task.prepared.worth_a_process for task in tasks)
         thread_safe = all(task.is_thread_safe for task in tasks)
         light = work < _LITTLE_WORK or (longest < _SHORT_FIT and self._max_tasks <= _MOST_THREADS)
         # Only a process can be stopped.
-        may_overrun = remote and (work > seconds / 5 or (seconds < inf and not thread_safe))
+        may_overrun = worth_a_process and (
+            work > seconds / 5 or (seconds < inf and not thread_safe)
+        )
         serial = self._max_tasks == 1 or (len(tasks) * times == 1 and longest < _SHORT_FIT)
-        if self._dask and remote:
+        if self._dask and worth_a_process:
             self._backend = self._dask
         elif serial and not (may_overrun and self._may_spawn):
             self._backend = self._sequential
-        elif self._may_spawn and remote and (may_overrun or not (thread_safe and light)):
+        elif self._may_spawn and worth_a_process and (may_overrun or not (thread_safe and light)):
             self._backend = self._processes
         else:
             self._backend = self._threads if thread_safe else self._sequential
@@ -172,7 +174,7 @@ class Pool:
         return visible_gpus()
 
     def _report_no_gpu(self, tasks: Sequence[Task]) -> None:
-        if names := {task.name for task in tasks if task.member.asks_for_gpu} - self._without_gpu:
+        if names := {task.name for task in tasks if task.prepared.asks_for_gpu} - self._without_gpu:
             notice(
                 f"No GPU was found for {some(sorted(map(repr, names)))}, so the fits share the "
                 "CPU's cores. If there is one, list it in CUDA_VISIBLE_DEVICES."
@@ -198,8 +200,8 @@ class Pool:
                 if not (self._running or chosen):
                     yield _Allocation(task, backend, 1 if backend is self._dask else self._cores)
                 break
-            if shares_gpus and task.member.gpus is not None:
-                if allocation := self._on_gpu(task, task.member.gpus):
+            if shares_gpus and task.prepared.gpus is not None:
+                if allocation := self._on_gpu(task, task.prepared.gpus):
                     yield allocation
             elif len(chosen) < room:
                 chosen.append(task)
@@ -209,10 +211,10 @@ class Pool:
     def _threads_for(self, task: Task, share: int) -> int:
         if self._backend is self._dask:
             return 1
-        if self._backend is self._threads and task.member.sets_global_threads:
+        if self._backend is self._threads and task.prepared.sets_global_threads:
             # Fits that share their process's thread count get the same, or they would take turns.
             for other in self._allocations:
-                if other.task.member.sets_global_threads:
+                if other.task.prepared.sets_global_threads:
                     return other.n_threads
         return share
 

@@ -18,6 +18,7 @@ from kstack.engine.tasks import MemberTasks
 from kstack.engine.time_limit import TimeLimit
 from kstack.exceptions import KstackError, MemberError
 from kstack.members.base import LevelData, Prepared
+from kstack.members.combiner import PreparedCombiner
 from kstack.members.imported import Imported
 from kstack.messages import count, notice, some
 from kstack.scoring.predictions import (
@@ -144,7 +145,7 @@ def _has_inputs(results: Results, number: int) -> bool:
         return False
     if number == 1 or not results.skipped or levels.seen_by(number):
         return True
-    _skip(results, levels[number].members, "For lack of skipped members, leaving out")
+    _skip(results, levels[number].members, "Their inputs were skipped, so leaving out")
     return False
 
 
@@ -160,7 +161,7 @@ def _prepare_again(results: Results, names: Collection[str], data: LevelData) ->
             if not results.skipped:
                 raise
     unable = [name for name in names if name not in prepared]
-    _skip(results, unable, "For lack of skipped members, leaving out")
+    _skip(results, unable, "Their inputs were skipped, so leaving out")
     return prepared
 
 
@@ -181,9 +182,9 @@ def _announce(members: Sequence[MemberTasks], runner: Runner, data: LevelData) -
                 f"({member.unreadable}). Create locks and open files inside fit, and refer to your "
                 "own functions and modules by their names."
             )
-        changes = runner.store.why_refitted(member, upper_level=bool(data.below))
+        changes = runner.store.cache_miss_reasons(member, upper_level=bool(data.below))
         # A combiner takes no time, and is fitted again whenever anything below it is.
-        if changes and member.prepared[0].worth_a_process:
+        if changes and not isinstance(member.prepared[0], PreparedCombiner):
             runner.progress.say(f"Fitting {member.name!r} again: {' and '.join(changes)} changed.")
         # Now as well as at the end, so that the fits of a killed run do not look outdated.
         runner.store.record_run(member, data.dataset, runner.context.digests)
@@ -241,7 +242,7 @@ def _member_error(members: Sequence[MemberTasks], runner: Runner, results: Resul
     for member, (task, failure) in runner.failures.items():
         place = "its refit on all rows" if task.index is None else f"fold {task.index}"
         if len(member.prepared) > 1:
-            place += f" of target {task.member.target.name!r}"
+            place += f" of target {task.prepared.target.name!r}"
         lines.append(f"Member {member.name!r} failed on {place}: {failure.cause}")
     advice = "Fix or remove what failed, and run again."
     if n_finished := sum(member.name in results.predictions for member in members):

@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,265 +16,15 @@ from tqdm import tqdm
 
 from kstack.data.dataset import Dataset
 from kstack.engine.cache import Cache, DamagedError
-from kstack.engine.fingerprint import UnreadableError
+from kstack.engine.fingerprint import Digests, UnreadableError, describe_changes, digest
 from kstack.engine.pool import Pool
 from kstack.engine.reads import ReadChecker, Reads, describe
-from kstack.engine.tasks import Digests, Failure, MemberTasks, Outcome, RunContext, Task, digest
+from kstack.engine.tasks import Failure, MemberTasks, Outcome, RunContext, Task
 from kstack.members.base import FoldResult, Prepared
 from kstack.messages import count, notice
 
 #: Two fits agree if they differ by less than this share of their largest prediction.
 _ROUNDING = 1e-5
-
-
-class ResultStore:
-    """The results of earlier runs: those in the cache, and those kept in memory with their models.
-
-    Parameters
-    ----------
-    cache : Cache or None
-    kept : dict
-        Results that still have their models, by cache key. New ones are added to it.
-    refresh : list of str
-        The members to fit again, whatever is stored.
-    """
-
-    def __init__(
-        self, cache: Cache | None, kept: dict[str, FoldResult], refresh: Collection[str] = ()
-    ) -> None:
-        self.cache, self._kept, self._refresh = cache, kept, refresh
-        #: The members whose kept models do not give the predictions that the cache has.
-        self.irreproducible: set[MemberTasks] = set()
-        #: For each member, a file or a variable that has changed since a stored fit read it.
-        self._changed: dict[MemberTasks, str] = {}
-        #: For each member, what its fits in this run have read so far.
-        self._reads: dict[MemberTasks, Reads] = {}
-        #: The cache key of each task that has been looked up.
-        self._cache_keys: dict[str, str] = {}
-
-    def load(self, member: MemberTasks, tasks: Sequence[Task]) -> dict[str, FoldResult]:
-        """The stored results that still hold for some of a member's tasks, by task key."""
-        self._cache_keys |= {task.key: task.cache_key for task in tasks}
-        if member.name in self._refresh:
-            return {}
-        found, damaged = {}, 0
-        for task in tasks:
-            try:
-                if (result := self._load_kept_or_cached(member, task)) is not None:
-                    found[task.key] = result
-            except DamagedError:
-                damaged += 1
-        if damaged:
-            notice(
-                f"{member.name!r} has {count(damaged, 'damaged fit')} in the cache, to be redone."
-            )
-        if changed := self._changed.get(member):
-            # A fit may have used what another one read, without opening the file itself.
-            return {k: one for k, one in found.items() if one.reads is None or changed in one.reads}
-        return found
-
-    def save(self, task: Task, members: Sequence[MemberTasks], result: FoldResult) -> FoldResult:
-        """Store the new result of a task that some members share. Return the result to use."""
-        if result.reads is not None:
-            # A member may hold on to what an earlier fit read.
-            self._reads[members[0]] = {**self._reads.get(members[0], {}), **result.reads}
-            result = replace(result, reads=self._reads[members[0]])
-        if task.keep_model and (stored := self._stored_predictions(task, members)):
-            # These predictions may have been scored, exported and built upon, so they stay.
-            if not _agree(stored, result):
-                self._report_irreproducible(members)
-            result = replace(stored, model=result.model)
-        elif cache := self._cache_for(members[0]):
-            cache.save(task.cache_key, result, task.name)
-        if task.keep_model:
-            self._kept[task.cache_key] = result
-        else:
-            self._kept.pop(task.cache_key, None)
-        return result
-
-    def why_refitted(self, member: MemberTasks, *, upper_level: bool) -> list[str]:
-        """What has changed since a member of this name was last fitted, in words."""
-        cache = self._cache_for(member)
-        before = cache.last_run(member.name) if cache else None
-        changes = _changes(before, member.key_summary(), upper_level) if before else []
-        if member in self._changed:
-            changes.append(describe(self._changed[member]))
-        return changes
-
-    def record_run(self, member: MemberTasks, dataset: Dataset | None, digests: Digests) -> None:
-        """Store what a member is in this run, and which fits it uses."""
-        if cache := self._cache_for(member):
-            cache.record_run(member.name, member.key_summary() | {"keys": self._keys([member])})
-            self.record_use([member], "run", dataset, digests)
-
-    def record_use(
-        self,
-        members: Sequence[MemberTasks],
-        purpose: str,
-        dataset: Dataset | None,
-        digests: Digests,
-    ) -> None:
-        """Keep some fits from pruning, until the next use for this purpose on the same table."""
-        if cache := self._cache_for(members[0]):
-            if dataset is None:
-                table = members[0].key_summary()["data"]
-            else:
-                table = _dataset_digest(dataset, digests)
-            cache.record_use(members[0].name, digest(table, purpose), self._keys(members))
-
-    @cached_property
-    def _checker(self) -> ReadChecker:
-        return ReadChecker()
-
-    def _keys(self, members: Sequence[MemberTasks]) -> list[str]:
-        tasks = [task for member in members for task in member.tasks]
-        return [self._cache_keys.get(task.key, task.key) for task in tasks]
-
-    def _cache_for(self, member: MemberTasks) -> Cache | None:
-        return None if member.unreadable else self.cache
-
-    def _load_kept_or_cached(self, member: MemberTasks, task: Task) -> FoldResult | None:
-        kept, cache = self._kept.get(task.cache_key), self._cache_for(member)
-        if kept is not None and self._is_current(member, kept):
-            if not (cache and cache.was_refreshed(member.name)):
-                return kept
-            # Another stack may have refreshed the member since this one kept its models.
-            stored = self._load_cached(member, task)
-            if stored is not None and _agree(stored, kept):
-                return kept
-        return None if task.keep_model else self._load_cached(member, task)
-
-    def _load_cached(self, member: MemberTasks, task: Task) -> FoldResult | None:
-        cache = self._cache_for(member)
-        if cache is None:
-            return None
-        result = cache.load(task.cache_key, member.name, lambda one: self._is_current(member, one))
-        if result is not None and not task.member.is_valid_result(result, len(task.valid)):
-            raise DamagedError
-        return result
-
-    def _is_current(self, member: MemberTasks, result: FoldResult) -> bool:
-        """Whether all that a fit read is as it was."""
-        if result.reads is None:
-            return not member.may_read  # kstack 0.1.0 did not note reads.
-        named = (f"file:{path}" for path in member.files)
-        appeared = (name for name in named if name not in result.reads)
-        if changed := self._checker.first_change(result.reads) or next(appeared, None):
-            self._changed[member] = changed
-        return changed is None
-
-    def _stored_predictions(self, task: Task, members: Sequence[MemberTasks]) -> FoldResult | None:
-        """The cached result of a task that was fitted again only for its model."""
-        try:
-            stored = [self._load_cached(member, task) for member in members]
-        except DamagedError:
-            return None
-        return None if None in stored else stored[0]
-
-    def _report_irreproducible(self, members: Sequence[MemberTasks]) -> None:
-        for member in members:
-            if member not in self.irreproducible:
-                self.irreproducible.add(member)
-                notice(
-                    f"{member.name!r} was fitted again to keep its models, and they disagree with "
-                    "its cached predictions: something in it is not seeded, or has changed unseen. "
-                    "The cached predictions are kept, and predict() uses the new models. To take "
-                    f"the new predictions, call run(keep_models=True, refresh=[{member.name!r}])."
-                )
-
-
-def _agree(first: FoldResult, second: FoldResult) -> bool:
-    """Whether two fits' predictions are equal to within rounding."""
-    return all(
-        one.shape == other.shape
-        and np.allclose(one, other, rtol=0, atol=_ROUNDING * np.abs(one).max(initial=0))
-        for one, other in ((first.valid, second.valid), (first.test, second.test))
-    )
-
-
-def _dataset_digest(dataset: Dataset, digests: Digests) -> str:
-    """What tells apart the tables that share a cache."""
-    targets = [digests(target.y) for target in dataset.targets]
-    try:
-        return digest(targets, digests(dataset.X), digests(dataset.X_test))
-    except UnreadableError:
-        return digest(targets)
-
-
-def _changes(before: Mapping[str, Any], now: Mapping[str, Any], upper_level: bool) -> list[str]:
-    """What differs between two runs of a member, in words."""
-    words = {
-        "parameters": "its parameters",
-        "code": "its code",
-        "data": "the predictions or data that it sees" if upper_level else "its data",
-        "folds": "its folds",
-        "seeds": "its seeds",
-    }
-    found = [text for aspect, text in words.items() if before.get(aspect) != now[aspect]]
-    old = before.get("numerics", {})
-    if not found and old != now["numerics"]:
-        found.append("the way that kstack fits it")
-    old = before.get("libraries")
-    if isinstance(old, dict):
-        found += [
-            f"the library version of {name} ({old[name]} to {version})"
-            for name, version in now["libraries"].items()
-            if old.get(name, version) != version
-        ]
-    return found
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Lines and a progress bar, or nothing at all."""
-
-    verbose: bool
-
-    def say(self, text: str) -> None:
-        if self.verbose:
-            print(text)
-
-    def bar(self, title: str, total: int, unit: str = "fit") -> "tqdm[Any]":
-        """A bar made of text, which needs no widgets and so also shows in a saved notebook."""
-        notebook = "ipykernel" in sys.modules
-        return tqdm(
-            desc=title,
-            total=total,
-            unit=unit,
-            # A notebook shows standard error in red, and a log has no use for a bar.
-            file=sys.stdout if notebook else sys.stderr,
-            disable=not (self.verbose and total and (notebook or sys.stderr.isatty())),
-            leave=notebook,
-        )
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What the user has given runs to work with."""
-
-    #: The first is written to.
-    caches: Sequence[Path]
-    cores: int
-    progress: Progress
-    #: The most fits to run at once, if that is fewer than ``cores``.
-    max_tasks: int | None = None
-
-    @contextmanager
-    def runner(
-        self,
-        context: RunContext,
-        kept: dict[str, FoldResult] | None = None,
-        refresh: Collection[str] = (),
-    ) -> Iterator["Runner"]:
-        """Open the cache and the pool. `ResultStore` explains ``kept`` and ``refresh``."""
-        with (
-            Cache(*self.caches) if self.caches else nullcontext() as cache,
-            Pool(self.cores, self.max_tasks) as pool,
-        ):
-            if cache and refresh:
-                cache.refresh(refresh)
-            store = ResultStore(cache, {} if kept is None else kept, refresh)
-            yield Runner(pool, store, context, self.progress)
 
 
 class Policy(ABC):
@@ -306,7 +56,7 @@ class Runner:
     """
 
     def __init__(
-        self, pool: Pool, store: ResultStore, context: RunContext, progress: Progress
+        self, pool: Pool, store: "ResultStore", context: RunContext, progress: "Progress"
     ) -> None:
         self.pool, self.store, self.context, self.progress = pool, store, context, progress
         self.clear()
@@ -458,7 +208,7 @@ class LongestFirst(Policy):
         for task in tasks:
             self._pending.pop(task.key, None)
             if task.key in self._runner.results:
-                self._seconds[task.member] = self._runner.results[task.key].seconds
+                self._seconds[task.prepared] = self._runner.results[task.key].seconds
 
     def _priority(self, task: Task) -> float:
         """One at a time, the order makes no difference, so it stays the user's."""
@@ -476,11 +226,238 @@ class LongestFirst(Policy):
             if (elapsed := self._pool.elapsed(task)) is None:
                 last.append(task)
             else:
-                waits.append(self._seconds.get(task.member, inf) - elapsed)
+                waits.append(self._seconds.get(task.prepared, inf) - elapsed)
         if not waits or not 0 < len(last) <= self._size // 2:
             return False
-        if not all(task.member.gains_from_threads for task in last):
+        if not all(task.prepared.gains_from_threads for task in last):
             return False
         # Twice the threads save about a third of a fit. One that is long overdue is not waited for.
-        saved = min(self._seconds.get(task.member, 0.0) for task in last) / 3
+        saved = min(self._seconds.get(task.prepared, 0.0) for task in last) / 3
         return max(map(abs, waits)) < saved
+
+
+class ResultStore:
+    """The results of earlier runs: those in the cache, and those kept in memory with their models.
+
+    Parameters
+    ----------
+    cache : Cache or None
+    kept : dict
+        Results that still have their models, by cache key. New ones are added to it.
+    refresh : list of str
+        The members to fit again, whatever is stored.
+    """
+
+    def __init__(
+        self, cache: Cache | None, kept: dict[str, FoldResult], refresh: Collection[str] = ()
+    ) -> None:
+        self.cache, self._kept, self._refresh = cache, kept, refresh
+        #: The members whose kept models do not give the predictions that the cache has.
+        self.irreproducible: set[MemberTasks] = set()
+        #: For each member, a file or a variable that has changed since a stored fit read it.
+        self._changed: dict[MemberTasks, str] = {}
+        #: For each member, what its fits in this run have read so far.
+        self._reads: dict[MemberTasks, Reads] = {}
+        #: The cache key of each task that has been looked up.
+        self._cache_keys: dict[str, str] = {}
+
+    def load(self, member: MemberTasks, tasks: Sequence[Task]) -> dict[str, FoldResult]:
+        """The stored results that still hold for some of a member's tasks, by task key."""
+        self._cache_keys |= {task.key: task.cache_key for task in tasks}
+        if member.name in self._refresh:
+            return {}
+        found, damaged = {}, 0
+        for task in tasks:
+            try:
+                if (result := self._load_kept_or_cached(member, task)) is not None:
+                    found[task.key] = result
+            except DamagedError:
+                damaged += 1
+        if damaged:
+            notice(
+                f"{member.name!r} has {count(damaged, 'damaged fit')} in the cache, to be redone."
+            )
+        if changed := self._changed.get(member):
+            # A fit may have used what another one read, without opening the file itself.
+            return {k: one for k, one in found.items() if one.reads is None or changed in one.reads}
+        return found
+
+    def save(self, task: Task, members: Sequence[MemberTasks], result: FoldResult) -> FoldResult:
+        """Store the new result of a task that some members share. Return the result to use."""
+        if result.reads is not None:
+            # A member may hold on to what an earlier fit read.
+            self._reads[members[0]] = {**self._reads.get(members[0], {}), **result.reads}
+            result = replace(result, reads=self._reads[members[0]])
+        if task.keep_model and (stored := self._stored_predictions(task, members)):
+            # These predictions may have been scored, exported and built upon, so they stay.
+            if not _agree(stored, result):
+                self._report_irreproducible(members)
+            result = replace(stored, model=result.model)
+        elif cache := self._cache_for(members[0]):
+            cache.save(task.cache_key, result, task.name)
+        if task.keep_model:
+            self._kept[task.cache_key] = result
+        else:
+            self._kept.pop(task.cache_key, None)
+        return result
+
+    def cache_miss_reasons(self, member: MemberTasks, *, upper_level: bool) -> list[str]:
+        """What has changed since a member of this name was last fitted, in words."""
+        cache = self._cache_for(member)
+        before = cache.last_run(member.name) if cache else None
+        changes = describe_changes(before, member.key_summary(), upper_level) if before else []
+        if member in self._changed:
+            changes.append(describe(self._changed[member]))
+        return changes
+
+    def record_run(self, member: MemberTasks, dataset: Dataset | None, digests: Digests) -> None:
+        """Store what a member is in this run, and which fits it uses."""
+        if cache := self._cache_for(member):
+            cache.record_run(member.name, member.key_summary() | {"keys": self._keys([member])})
+            self.record_use([member], "run", dataset, digests)
+
+    def record_use(
+        self,
+        members: Sequence[MemberTasks],
+        purpose: str,
+        dataset: Dataset | None,
+        digests: Digests,
+    ) -> None:
+        """Keep some fits from pruning, until the next use for this purpose on the same table."""
+        if cache := self._cache_for(members[0]):
+            if dataset is None:
+                table = members[0].key_summary()["data"]
+            else:
+                table = _dataset_digest(dataset, digests)
+            cache.record_use(members[0].name, digest(table, purpose), self._keys(members))
+
+    @cached_property
+    def _checker(self) -> ReadChecker:
+        return ReadChecker()
+
+    def _keys(self, members: Sequence[MemberTasks]) -> list[str]:
+        tasks = [task for member in members for task in member.tasks]
+        return [self._cache_keys.get(task.key, task.key) for task in tasks]
+
+    def _cache_for(self, member: MemberTasks) -> Cache | None:
+        return None if member.unreadable else self.cache
+
+    def _load_kept_or_cached(self, member: MemberTasks, task: Task) -> FoldResult | None:
+        kept, cache = self._kept.get(task.cache_key), self._cache_for(member)
+        if kept is not None and self._is_current(member, kept):
+            if not (cache and cache.was_refreshed(member.name)):
+                return kept
+            # Another stack may have refreshed the member since this one kept its models.
+            stored = self._load_cached(member, task)
+            if stored is not None and _agree(stored, kept):
+                return kept
+        return None if task.keep_model else self._load_cached(member, task)
+
+    def _load_cached(self, member: MemberTasks, task: Task) -> FoldResult | None:
+        cache = self._cache_for(member)
+        if cache is None:
+            return None
+        result = cache.load(task.cache_key, member.name, lambda one: self._is_current(member, one))
+        if result is not None and not task.prepared.is_valid_result(result, len(task.valid)):
+            raise DamagedError
+        return result
+
+    def _is_current(self, member: MemberTasks, result: FoldResult) -> bool:
+        """Whether all that a fit read is as it was."""
+        if result.reads is None:
+            return not member.may_read  # kstack 0.1.0 did not note reads.
+        named = (f"file:{path}" for path in member.files)
+        appeared = (name for name in named if name not in result.reads)
+        if changed := self._checker.first_change(result.reads) or next(appeared, None):
+            self._changed[member] = changed
+        return changed is None
+
+    def _stored_predictions(self, task: Task, members: Sequence[MemberTasks]) -> FoldResult | None:
+        """The cached result of a task that was fitted again only for its model."""
+        try:
+            stored = [self._load_cached(member, task) for member in members]
+        except DamagedError:
+            return None
+        return None if None in stored else stored[0]
+
+    def _report_irreproducible(self, members: Sequence[MemberTasks]) -> None:
+        for member in members:
+            if member not in self.irreproducible:
+                self.irreproducible.add(member)
+                notice(
+                    f"{member.name!r} was fitted again to keep its models, and they disagree with "
+                    "its cached predictions: something in it is not seeded, or has changed unseen. "
+                    "The cached predictions are kept, and predict() uses the new models. To take "
+                    f"the new predictions, call run(keep_models=True, refresh=[{member.name!r}])."
+                )
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Lines and a progress bar, or nothing at all."""
+
+    verbose: bool
+
+    def say(self, text: str) -> None:
+        if self.verbose:
+            print(text)
+
+    def bar(self, title: str, total: int, unit: str = "fit") -> "tqdm[Any]":
+        """A bar made of text, which needs no widgets and so also shows in a saved notebook."""
+        notebook = "ipykernel" in sys.modules
+        return tqdm(
+            desc=title,
+            total=total,
+            unit=unit,
+            # A notebook shows standard error in red, and a log has no use for a bar.
+            file=sys.stdout if notebook else sys.stderr,
+            disable=not (self.verbose and total and (notebook or sys.stderr.isatty())),
+            leave=notebook,
+        )
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the user has given runs to work with."""
+
+    #: The first is written to.
+    caches: Sequence[Path]
+    cores: int
+    progress: Progress
+    #: The most fits to run at once, if that is fewer than ``cores``.
+    max_tasks: int | None = None
+
+    @contextmanager
+    def runner(
+        self,
+        context: RunContext,
+        kept: dict[str, FoldResult] | None = None,
+        refresh: Collection[str] = (),
+    ) -> Iterator[Runner]:
+        """Open the cache and the pool. `ResultStore` explains ``kept`` and ``refresh``."""
+        with (
+            Cache(*self.caches) if self.caches else nullcontext() as cache,
+            Pool(self.cores, self.max_tasks) as pool,
+        ):
+            if cache and refresh:
+                cache.refresh(refresh)
+            store = ResultStore(cache, {} if kept is None else kept, refresh)
+            yield Runner(pool, store, context, self.progress)
+
+
+def _agree(first: FoldResult, second: FoldResult) -> bool:
+    """Whether two fits' predictions are equal to within rounding."""
+    return all(
+        one.shape == other.shape
+        and np.allclose(one, other, rtol=0, atol=_ROUNDING * np.abs(one).max(initial=0))
+        for one, other in ((first.valid, second.valid), (first.test, second.test))
+    )
+
+
+def _dataset_digest(dataset: Dataset, digests: Digests) -> str:
+    """What tells apart the tables that share a cache."""
+    targets = [digests(target.y) for target in dataset.targets]
+    try:
+        return digest(targets, digests(dataset.X), digests(dataset.X_test))
+    except UnreadableError:
+        return digest(targets)

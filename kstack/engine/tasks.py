@@ -1,6 +1,5 @@
 """Tasks: each is one fit of a member, on one target, seed and fold, under its cache key."""
 
-import json
 import os
 import random
 import re
@@ -14,55 +13,37 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 import sklearn
 from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import ThreadpoolController
 
 from kstack._typing import FitInfo, Rows
 from kstack.data.folds import Folds
-from kstack.engine.fingerprint import Fingerprint, UnreadableError, fingerprint, library_of
+from kstack.engine.fingerprint import (
+    Digests,
+    Fingerprint,
+    UnreadableError,
+    digest,
+    fingerprint,
+    fold_key,
+    key_parts,
+    library_of,
+    versions_above_one,
+)
 from kstack.engine.reads import file_digest
 from kstack.engine.tracing import Trace
 from kstack.exceptions import KstackError
-from kstack.members.base import VERSIONS, Fold, FoldResult, Prepared
+from kstack.members.base import Fold, FoldResult, Prepared
 from kstack.members.introspection import iter_estimators, parameters
 
-#: A fixed part of every key in cache format 1. `VERSIONS` has the parts that change.
-_FORMAT_1 = {"kstack's numerics": "2"}
-#: scikit-learn's global settings that change what a pipeline computes.
-_CONFIG = ("transform_output", "enable_metadata_routing", "sparse_interface")
 #: The parameters that name a file for a library to write, as CatBoost's output_borders does.
 _OUTPUT_PARAMETERS = re.compile(r"(^|_)(output|out|snapshot|log|plot)(_|$)")
 #: The categories of the warnings that the running task has raised.
 _warnings: ContextVar[list[type[Warning]]] = ContextVar("warnings")
-
-
-def digest(*parts: object) -> str:
-    """A digest of values that JSON can hold."""
-    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-class Digests:
-    """Digests of data that many tasks share. Each object is read once.
-
-    ``by_identity`` tells objects apart without reading them, for keys that are never stored.
-    """
-
-    def __init__(self, *, by_identity: bool = False) -> None:
-        self._by_identity = by_identity
-        self._seen: dict[int, tuple[object, str]] = {}
-
-    def __call__(self, value: object) -> str:
-        if id(value) not in self._seen:
-            found = str(id(value)) if self._by_identity else fingerprint(value).parameters
-            self._seen[id(value)] = value, found
-        return self._seen[id(value)][1]
 
 
 @dataclass(frozen=True)
@@ -87,7 +68,7 @@ class Task:
     key: str
     #: The member's name.
     name: str
-    member: Prepared
+    prepared: Prepared
     #: Of the member's ``spec``, or None if that cannot be fingerprinted.
     fingerprint: Fingerprint | None
     #: The files that the member's parameters name.
@@ -101,7 +82,7 @@ class Task:
     repeat: int
     #: Whether the fitted model is wanted, and not only its predictions.
     keep_model: bool
-    #: The tasks that must finish first, and once they have, what they found out.
+    #: The tasks that must finish first, and then their `FoldResult.info`, such as best rounds.
     deps: Sequence["Task"] = ()
     upstream: Sequence[FitInfo] = ()
 
@@ -111,12 +92,12 @@ class Task:
 
     @property
     def cache_key(self) -> str:
-        """Where its result is stored. That also depends on what its dependencies found out."""
+        """Where its result is stored. That also depends on ``upstream``."""
         return _refit_key(self.deps, self.upstream) if self.deps else self.key
 
     @cached_property
     def cost(self) -> float:
-        return self.member.cost(len(self.train))
+        return self.prepared.cost(len(self.train))
 
     @property
     def runs_user_code(self) -> bool:
@@ -125,7 +106,7 @@ class Task:
     @property
     def is_thread_safe(self) -> bool:
         """Whether it can run in a thread beside others, with the same result as alone."""
-        member = self.member
+        member = self.prepared
         return (
             member.suits_threads and member.gpus is None and not _uses_global_rng(self.fingerprint)
         )
@@ -146,7 +127,7 @@ class MemberTasks:
         try:
             fingerprints = [fingerprint(one.spec) for one in prepared]
             self._key_parts = [
-                _key_parts(one, of_spec, context)
+                key_parts(one, of_spec, context.digests, context.sklearn_config)
                 for one, of_spec in zip(prepared, fingerprints, strict=True)
             ]
             self.fingerprint = fingerprints[0]
@@ -157,7 +138,7 @@ class MemberTasks:
         self._seeds = [self._seeds_of(repeat) for repeat in range(self.n_seeds)]
         #: By target, then split.
         self._numerics = [
-            [_raised_versions(one, train, valid) for train, valid in folds.splits]
+            [versions_above_one(one, train, valid) for train, valid in folds.splits]
             for one in prepared
         ]
         #: By seed, then target: the task of each split, followed by any refit.
@@ -204,14 +185,17 @@ class MemberTasks:
         member, keep_models = self.prepared[target], self._context.keep_models
         tasks = []
         for index, (train, valid) in enumerate(self.folds.splits):
-            key = digest(self._key_parts[target], self._seeds[repeat], self._splits[index])
-            if numerics := self._numerics[target][index]:
-                key = digest(key, numerics)
+            key = fold_key(
+                self._key_parts[target],
+                self._seeds[repeat],
+                self._splits[index],
+                self._numerics[target][index],
+            )
             tasks.append(
                 Task(
                     key=key,
                     name=self.name,
-                    member=member,
+                    prepared=member,
                     fingerprint=self.fingerprint,
                     files=self.files,
                     context=self._context,
@@ -234,29 +218,6 @@ class MemberTasks:
             deps=tasks if member.refit_needs_folds else (),
         )
         return [*tasks, refit]
-
-
-def _key_parts(member: Prepared, of_spec: Fingerprint, context: RunContext) -> dict[str, Any]:
-    """All that a member's fits on one target depend on, apart from their rows and their seed."""
-    target = member.target
-    arrays = (*member.key_data(), target.y, target.classes, member.weights)
-    data = [context.digests(array) for array in arrays]
-    if of_spec.code:
-        # The user's code can tell apart what a library cannot, such as the units of a date.
-        frames = [table for table in arrays if isinstance(table, pd.DataFrame)]
-        data += [str(dtype) for frame in frames for dtype in frame.dtypes]
-    config = [context.sklearn_config.get(name) for name in _CONFIG]
-    return {
-        "parameters": digest(of_spec.parameters, member.log, config),
-        "code": of_spec.code,
-        "data": digest(data, target.task),
-        "libraries": {**of_spec.libraries, **_FORMAT_1},
-    }
-
-
-def _raised_versions(member: Prepared, train: Rows, valid: Rows) -> dict[str, int]:
-    """The versions above 1. The others are left out of keys, so adding a kind changes no key."""
-    return {kind: VERSIONS[kind] for kind in member.numerics(train, valid) if VERSIONS[kind] > 1}
 
 
 def _refit_key(folds: Sequence[Task], upstream: Sequence[FitInfo]) -> str:
@@ -309,7 +270,7 @@ def run_task(task: Task, n_threads: int, *, in_thread: bool = False) -> Outcome:
     """
     context = task.context
     fold = Fold(
-        source=task.member,
+        source=task.prepared,
         train=task.train,
         valid=task.valid,
         index=task.index,
@@ -336,7 +297,7 @@ def run_task(task: Task, n_threads: int, *, in_thread: bool = False) -> Outcome:
                 )
                 stack.enter_context(trace)
             start = time.perf_counter()
-            result = task.member.fit(fold)
+            result = task.prepared.fit(fold)
     except Exception as error:  # noqa: BLE001
         if isinstance(error.__context__, KeyboardInterrupt):
             raise error.__context__ from None
@@ -357,7 +318,7 @@ def _inherited_reads(task: Task, traced: Mapping[str, str]) -> dict[str, str]:
     """What other fits have read, if one may have left it in a global that this task's code uses."""
     others = {name: found for name, found in task.context.reads.items() if name not in traced}
     try:
-        return others if others and fingerprint(task.member.spec) != task.fingerprint else {}
+        return others if others and fingerprint(task.prepared.spec) != task.fingerprint else {}
     except UnreadableError:
         return others
 

@@ -45,7 +45,7 @@ class _Seed:
 class TimeLimit(Policy):
     """Runs what there is time for. A seed that would overrun is skipped or stopped.
 
-    Each step takes the same time, however many members and folds there are.
+    The cost of one scheduling step does not grow with the number of members or folds.
 
     Parameters
     ----------
@@ -73,7 +73,8 @@ class TimeLimit(Policy):
         self._runner, self._pool = runner, runner.pool
         self._deadline, self._clock = deadline, clock
         self._needs_one = at_least_one
-        self._dropped: set[MemberTasks] = set()
+        #: For each member, the first seed that was given up on.
+        self._dropped: dict[MemberTasks, int] = {}
         #: For each member, the total seconds and the number of its first seed's finished folds.
         self._timings: dict[MemberTasks, tuple[float, int]] = {}
         #: The folds of first seeds that are still to be timed, with their members.
@@ -104,7 +105,7 @@ class TimeLimit(Policy):
         # A seed starts only when a core would otherwise be idle, so as much as can be is known.
         while earlier or (self._has_queue() and len(self._active_tasks(size)) < size):
             seed = earlier.pop(0) if earlier else self._next_seed()
-            if seed is None or seed.member in self._dropped or not self._goes_on(seed):
+            if seed is None or not self._goes_on(seed):
                 continue
             seconds, work = self._projection(seed, work_ahead, size)
             required = self._needs_one and not self._active
@@ -142,7 +143,8 @@ class TimeLimit(Policy):
 
     def _goes_on(self, seed: _Seed) -> bool:
         """Whether a seed has anything left to fit. Notes when the first member has finished."""
-        if seed.member in self._runner.failures:
+        dropped = seed.repeat >= self._dropped.get(seed.member, inf)
+        if dropped or seed.member in self._runner.failures:
             return False
         if not seed.current and seed.repeat == 0:
             self._needs_one = False
@@ -164,7 +166,7 @@ class TimeLimit(Policy):
         """Whether a member that has not been timed would take twice the time that is left."""
         if seed.member in self._timings or not self._timings:
             return False
-        # The guesses are rough, so they are scaled by the kindest of the errors seen so far.
+        # The guesses are rough, so they are scaled by the lowest ratio of measured to guessed time.
         guess = self._pace * sum(task.cost for task in seed.current.values()) / self._pool.size
         return self._clock() + guess / 2 >= self._deadline
 
@@ -188,4 +190,4 @@ class TimeLimit(Policy):
         for task in seed.current.values():
             if each - (self._pool.elapsed(task) or 0.0) > _RESTART_SECONDS:
                 self._pool.cancel([task])
-        self._dropped.add(seed.member)
+        self._dropped[seed.member] = seed.repeat

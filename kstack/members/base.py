@@ -293,7 +293,7 @@ class Prepared(ABC):
         """Every table and array that a fit reads, apart from the target and the weights."""
 
     @abstractmethod
-    def numerics(self, train: Rows, valid: Rows) -> Iterable[str]:
+    def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
         """The entries of `VERSIONS` that the fit on one split depends on."""
 
     def seeds(self, seed: int, repeat: int) -> Sequence[int]:
@@ -338,7 +338,7 @@ class Prepared(ABC):
 
     @cached_property
     def gpus(self) -> Sequence[int] | None:
-        """The GPUs that a fit names; none if any will do; None if it runs on the CPU."""
+        """The GPUs that a fit names. An empty list means any GPU, and None means the CPU."""
         return None
 
 

@@ -85,8 +85,8 @@ class PreparedCombiner(Prepared):
     def key_data(self) -> Sequence[object]:
         return [*self.X.arrays, *(() if self.X_test is None else self.X_test.arrays)]
 
-    def numerics(self, train: Rows, valid: Rows) -> Iterable[str]:
-        return self.spec.numerics()
+    def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
+        return self.spec.version_names()
 
     def is_valid_result(self, result: FoldResult, n_valid: int) -> bool:
         has_all_weights = len(result.info.get("weights", ())) == len(self.X)

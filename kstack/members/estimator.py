@@ -112,7 +112,7 @@ class PreparedEstimator(Prepared):
         tables = self.X, self.X_test, self.extra
         return *tables, self.groups, forward, self.times, dtypes, *self.extra_matches
 
-    def numerics(self, train: Rows, valid: Rows) -> Iterable[str]:
+    def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
         yield from self._estimator_numerics
         if self._response.method == "decision_function" and self._is_constant(train):
             yield "margins of a single class"
@@ -158,7 +158,7 @@ class PreparedEstimator(Prepared):
         return None
 
     def _new_model(self, fold: Fold) -> "EstimatorWrapper":
-        return EstimatorWrapper(self._clone(fold), self._target_without_labels())
+        return EstimatorWrapper(self._clone(fold), self._target_without_y())
 
     def _clone(self, fold: Fold) -> BaseEstimator:
         """An unfitted copy of the estimator, with the fold's seed and thread count."""
@@ -166,7 +166,7 @@ class PreparedEstimator(Prepared):
         introspection.configure(estimator, fold.seed, fold.repeat, fold.n_threads)
         return estimator
 
-    def _target_without_labels(self) -> Target:
+    def _target_without_y(self) -> Target:
         """The target as a model holds it, since a model may be kept and saved."""
         return replace(self.target, y=self.target.y[:0].copy())
 
@@ -245,15 +245,15 @@ class PreparedEstimator(Prepared):
     @cached_property
     def _estimator_numerics(self) -> set[str]:
         """The entries of `VERSIONS` that hold for every split."""
-        numerics = {"estimators"}
+        version_names = {"estimators"}
         for part in iter_estimators(self.spec.estimator):
             if booster := booster_for(part):
-                numerics.add(booster.library)
+                version_names.add(booster.library)
             elif introspection.package_of(part) == "kstack":
-                numerics.add("the recipe's steps")
+                version_names.add("the recipe's steps")
         if introspection.depends_on_threads(self.spec.estimator):
-            numerics.add("boosters that depend on their threads")
-        return numerics
+            version_names.add("boosters that depend on their threads")
+        return version_names
 
 
 class Output(NamedTuple):

@@ -44,6 +44,7 @@ from kstack.members.extra_rows import (
 from kstack.members.introspection import (
     booster_for,
     clone,
+    is_pipeline,
     iter_estimators,
     last_step,
     package_of,
@@ -187,6 +188,7 @@ class Model(Member):
 
     def table(self, inputs: Inputs, target: int, data: Table | None = None) -> Table:
         """The table that the model sees for one target. ``data`` is one of ``data=``."""
+        # Under a log metric, the predictions below are on the log1p scale too.
         log = inputs.dataset.metric.log and self.log_target is not False
         return inputs.table(target, log=log, features=self.features, X=data)
 
@@ -231,6 +233,16 @@ def _check_task(estimator: BaseEstimator, dataset: Dataset) -> None:
         )
 
 
+def _sets_last_steps_weights(model: Model) -> bool:
+    """Whether ``fit_params`` has weights for the estimator that predicts, and not another step."""
+    prefix, estimator = "", model.estimator
+    while is_pipeline(estimator):
+        name, estimator = estimator.steps[-1]
+        prefix += f"{name}__"
+    names = [name for name in model.fit_params or {} if name.endswith("sample_weight")]
+    return any(name == "sample_weight" or name.startswith(prefix) for name in names)
+
+
 def _check_fit_params(model: Model, dataset: Dataset) -> None:
     given = without_step_prefixes(model.fit_params)
     last = last_step(model.estimator)
@@ -245,7 +257,7 @@ def _check_fit_params(model: Model, dataset: Dataset) -> None:
             "that as a feature, or fit it in your own loop and use add_predictions()."
         )
     # A wrapper passes its weights on as sample_weight=, which a pipeline inside it refuses.
-    needs_weights = dataset.weights is not None and "sample_weight" not in given
+    needs_weights = dataset.weights is not None and not _sets_last_steps_weights(model)
     if needs_weights and (takes_raw_table(last) or not takes_weights(last.fit)):
         raise KstackError(
             f"The stack has sample weights, and {type(last).__name__}.fit does not take them. To "

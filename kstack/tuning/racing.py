@@ -96,7 +96,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Objective:
-    """Makes and scores settings of a member. With ``partners``, each counts for its blend."""
+    """Makes and scores settings of a member. Each is scored in a blend with any ``partners``."""
 
     name: str
     member: Model | Combiner
@@ -171,7 +171,7 @@ class Racing(Policy):
     Parameters
     ----------
     objective : Objective
-    proposer : Proposer
+    sampler : Sampler
     history : list of FrozenTrial
         The trials so far.
     best : Candidate or None

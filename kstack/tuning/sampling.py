@@ -11,7 +11,7 @@ from optuna.study import StudyDirection
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial, TrialState, create_trial
 
 from kstack.combiners.base import Combiner
-from kstack.engine.tasks import digest
+from kstack.engine.fingerprint import digest
 from kstack.exceptions import KstackError
 from kstack.members.introspection import describe
 from kstack.members.model import Model

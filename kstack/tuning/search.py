@@ -16,12 +16,12 @@ from optuna.trial import FrozenTrial, TrialState
 
 from kstack.combiners.base import Combiner
 from kstack.combiners.weights import BestWeights
-from kstack.engine.fingerprint import UnreadableError, fingerprint
+from kstack.engine.fingerprint import UnreadableError, digest, fingerprint
 from kstack.engine.levels import Levels
 from kstack.engine.results import Results
 from kstack.engine.run import deadline_after, level_data, run_levels, validate_levels
 from kstack.engine.runner import Resources, Runner
-from kstack.engine.tasks import RunContext, digest
+from kstack.engine.tasks import RunContext
 from kstack.exceptions import KstackError
 from kstack.io.audit import audit_level
 from kstack.members.base import LevelData

@@ -38,7 +38,7 @@ class Timed(Prepared):
     def key_data(self):
         return []
 
-    def numerics(self, train, valid):
+    def version_names(self, train, valid):
         return []
 
     def expected_kind(self):
@@ -87,7 +87,7 @@ class SimulatedPool:
 
 
 def as_long_as_guessed(task):
-    name, seconds = task.member.spec
+    name, seconds = task.prepared.spec
     if name == "broken":
         return seconds, Failure("no good")
     info = {"rounds": task.index}
@@ -174,6 +174,12 @@ def test_a_member_that_would_overrun_leaves_its_time_to_those_after_it():
     assert runner.pool.now <= 20
 
 
+def test_giving_up_on_a_later_seed_spares_the_earlier_one():
+    runner = make_runner(3)
+    # The last fold of the first seed runs from 10 to 20, and the idle cores try the second seed.
+    assert run_until(25, runner, add(runner, {"a": 10}, n_seeds=2)) == {"a": 1}
+
+
 def test_one_member_finishes_however_short_the_limit_if_one_must():
     for at_least_one in (False, True):
         runner = make_runner(2)
@@ -197,7 +203,7 @@ def race(size, seconds_of, n_trials=14, deadline=inf):
     """A trial's error is its constant. Returns the trials, and the folds that each was given."""
 
     def simulate(task):
-        constant = task.member.spec.estimator.constant
+        constant = task.prepared.spec.estimator.constant
         valid = X[task.valid, 0] + constant
         return seconds_of(task), FoldResult(valid, valid[:0], "value")
 
@@ -210,7 +216,7 @@ def race(size, seconds_of, n_trials=14, deadline=inf):
     sampler = Sampler(space, 0, optuna.study.StudyDirection.MINIMIZE)
     options = {"on_trial": trials.append, "deadline": deadline, "clock": runner.pool.clock}
     runner.run(Racing(objective, sampler, [], None, n_trials=n_trials, **options))
-    return trials, Counter(task.member.spec.estimator.constant for task, _, _ in runner.pool.log)
+    return trials, Counter(task.prepared.spec.estimator.constant for task, _, _ in runner.pool.log)
 
 
 def test_a_trial_that_trails_is_pruned_after_one_fold_and_one_that_leads_runs_them_all():

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import root_mean_squared_error, root_mean_squared_log_error
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from kstack import KstackError, Model
 from tests.helpers import BOOSTERS, Echo, booster, fit_one, numeric, plain_loop
@@ -165,3 +165,10 @@ class Seeded(Echo):
 
 def test_the_users_class_may_call_its_seed_seed():
     assert_allclose(fit_one(Model(Seeded(10), seeds=3), X, y).oof, 11)
+
+
+def test_weights_for_an_earlier_step_do_not_excuse_a_last_step_that_takes_none():
+    pipeline, weights = make_pipeline(StandardScaler(), KNeighborsRegressor()), np.arange(len(y))
+    model = Model(pipeline, fit_params={"standardscaler__sample_weight": weights})
+    with pytest.raises(KstackError, match=r"cannot run.*does not take them"):
+        fit_one(model, X, y, sample_weight=weights)

@@ -129,7 +129,7 @@ class Booster(ABC):
         """The GPUs that the estimator names; an empty list if any will do; None for the CPU."""
 
     @abstractmethod
-    def numerics(
+    def version_names(
         self, estimator: BaseEstimator, fit_params: Mapping[str, Any], stops: bool
     ) -> Iterator[str]:
         """The narrower entries of `VERSIONS` that the estimator's options fall under."""

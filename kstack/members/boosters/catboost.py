@@ -104,7 +104,7 @@ class CatBoost(Booster):
     def info(self, estimator: catboost.CatBoost) -> FitInfo:
         return {"learning_rate": float(estimator.learning_rate_)}
 
-    def numerics(
+    def version_names(
         self, estimator: catboost.CatBoost, fit_params: Mapping[str, Any], stops: bool
     ) -> Iterator[str]:
         given = {**self.params(estimator), **fit_params}

@@ -34,8 +34,8 @@ class PreparedBooster(PreparedEstimator):
 
     booster: Booster
 
-    def numerics(self, train: Rows, valid: Rows) -> Iterable[str]:
-        yield from super().numerics(train, valid)
+    def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
+        yield from super().version_names(train, valid)
         yield from self._option_numerics
         if not self.spec.patience:
             return
@@ -57,7 +57,7 @@ class PreparedBooster(PreparedEstimator):
             self.booster.fix_rounds(last_step(estimator), stopped)
         return BoosterWrapper(
             estimator,
-            self._target_without_labels(),
+            self._target_without_y(),
             booster=self.booster,
             threads=fold.n_threads,
             eval_sets=[self._subset(rows) for rows in eval_sets],
@@ -154,7 +154,9 @@ class PreparedBooster(PreparedEstimator):
     @cached_property
     def _option_numerics(self) -> set[str]:
         fit_params = without_step_prefixes(self.spec.fit_params)
-        return set(self.booster.numerics(self._last, fit_params, stops=bool(self.spec.patience)))
+        return set(
+            self.booster.version_names(self._last, fit_params, stops=bool(self.spec.patience))
+        )
 
 
 class BoosterWrapper(EstimatorWrapper):

@@ -91,7 +91,7 @@ class LightGBM(Booster):
             return None
         return "Dart changes its earlier rounds as it trains. Give it a fixed number of rounds."
 
-    def numerics(
+    def version_names(
         self, estimator: LGBMModel, fit_params: Mapping[str, Any], stops: bool
     ) -> Iterator[str]:
         if not stops:

@@ -68,7 +68,7 @@ class XGBoost(Booster):
             "number of rounds."
         )
 
-    def numerics(
+    def version_names(
         self, estimator: XGBModel, fit_params: Mapping[str, Any], stops: bool
     ) -> Iterator[str]:
         start = fit_params.get("xgb_model")
