@@ -243,7 +243,7 @@ def cache() -> None:
 def list_(cache_folder: Path) -> None:
     """Show the size of each member's fits, and how much of it is outdated."""
     from kstack.engine.cache import Cache
-    from kstack.report.tables import describe, usage
+    from kstack.report.cache_usage import describe, usage
 
     with Cache(cache_folder, create=False) as opened:
         entries = opened.entries()
@@ -263,7 +263,7 @@ def prune(
 ) -> None:
     """Remove the fits of some MEMBERS, the outdated ones, or all."""
     from kstack.engine.cache import Cache
-    from kstack.report.tables import describe
+    from kstack.report.cache_usage import describe
 
     if everything == bool(members or outdated):
         raise click.UsageError("Say what to remove: member names, --outdated, or --all on its own.")

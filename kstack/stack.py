@@ -407,8 +407,9 @@ class Stack:
         """
         from kstack.tuning.search import SearchOptions, tune
 
+        definition = replace(self._results.definition, levels=self._levels)
         options = SearchOptions(name, n_trials, timeout, space, keep, goal)
-        levels, history, study = tune(self._results, self._history, options, self._resources)
+        levels, history, study = tune(definition, self._history, options, self._resources)
         old, new = self._levels.members, levels.members
         changed = [one for one in {**old, **new} if old.get(one) is not new.get(one)]
         self._change(levels, history, levels.number_of(name) if changed else len(levels), changed)
@@ -587,7 +588,7 @@ class Stack:
 
     @property
     def _levels(self) -> Levels:
-        return self._results.definition.levels
+        return self._results.definition.levels.without(*self._results.duplicates)
 
     @property
     def _seed(self) -> int:
@@ -605,7 +606,9 @@ class Stack:
         levels, history = self._levels, self._history
         for name in members:
             levels, history = history.undo(levels, name)
-        self._change(levels.with_members(level, members), history, level, members)
+        dropped_trials = self._levels.members.keys() - levels.members.keys()
+        lowest = min([level, *map(self._levels.number_of, dropped_trials)])
+        self._change(levels.with_members(level, members), history, lowest, members)
 
     def _change(
         self, levels: Levels, history: TuningHistory, level: int, names: Collection[str]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from kstack import load
+from kstack import KstackError, load
 from tests import released_stacks
 from tests.helpers import ROOT, sources
 from tests.released_stacks import TARGETS, TEST, empty_stack, make_stack, summary, tune
@@ -79,6 +79,17 @@ def test_a_pickled_scikit_learn_estimator_predicts_the_same_numbers(release):
     """)
     model, X, expected = pickle.loads(Path("model.pickle").read_bytes())
     assert_array_equal(model.predict(X), expected)
+
+
+def test_a_loaded_stack_does_not_overwrite_its_sample(release):
+    shutil.copytree(ROOT / "data" / "diabetes", "data")
+    release.run("""
+        from sklearn.linear_model import Ridge
+        from kstack import Stack
+        Stack.from_folder("data").add_level([Ridge()]).run(keep_models=True).save("old.kstack")
+    """)
+    with pytest.raises(KstackError, match="is the sample"):
+        load("old.kstack").write_submission("data/sample_submission.csv")
 
 
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -22,7 +22,7 @@ from sklearn.preprocessing import OneHotEncoder
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
-from kstack import Average, KstackError, Model, Stack
+from kstack import Average, BestWeights, KstackError, Metric, Model, Stack
 from tests.helpers import (
     BOOSTERS,
     Broken,
@@ -337,3 +337,29 @@ def test_a_mistake_names_its_cure_and_loses_nothing(mistake, message):
     with pytest.raises(KstackError, match=message):
         mistake(stack)
     assert sources(stack) == {"ridge": "fitted"}
+
+
+def test_a_duplicate_that_a_run_left_out_does_not_hold_its_level_open():
+    X, y, X_test = numeric("regression")
+    quiet_stack(X, X_test, target=y).add_level([Ridge()]).run().export("team")
+    stack = quiet_stack(X, X_test, target=y).add_level([Ridge()]).add_predictions("team").run()
+    assert list(stack.results.duplicates.values()) == list(stack) == ["ridge"]
+    stack.remove("ridge").add_level({"other": Ridge(9)}).run()
+    assert stack.leaderboard()["level"].to_dict() == {"other": 1}
+
+
+@pytest.mark.parametrize("n_jobs", [1, 2])
+def test_weights_for_each_target_are_fitted_on_its_own_labels(n_jobs):
+    X, y, _ = numeric()
+    targets = pd.DataFrame({"p": np.where(y, "yes", "no"), "q": np.where(X["c"] > 0, "z", "a")})
+
+    def error(labels, p):
+        return np.mean((np.isin(labels, ["yes", "z"]) - p) ** 2)
+
+    def blend(target):
+        metric = Metric(error, greater_is_better=False, needs="probability")
+        stack = quiet_stack(X, target=target, metric=metric, cv=KFold(3), n_jobs=n_jobs)
+        stack.add_level([LogisticRegression(), LogisticRegression(C=0.01)])
+        return stack.add_level([BestWeights(), Echo()]).run()["bestweights"].oof
+
+    assert_allclose(blend(targets)[:, 1], blend(targets["q"]))

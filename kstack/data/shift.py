@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import bdtr
+import scipy
 
 from kstack._typing import Array, Rows
 from kstack.data.dates import as_times, compact_date_columns, holds_dates
@@ -69,7 +69,10 @@ def unusable_columns(train: pd.DataFrame, test: pd.DataFrame) -> dict[Hashable, 
         if filled < len(test) / 20:
             share = train[name].count() / (len(train) + 1)
             # `bdtr` is the binomial CDF: the chance of so few values if test were like train.
-            if filled / len(test) < share / 20 and bdtr(filled, len(test), share) < 1e-6:
+            if (
+                filled / len(test) < share / 20
+                and scipy.special.bdtr(filled, len(test), share) < 1e-6
+            ):
                 found[name] = f"is {'almost ' if filled else ''}empty in the test table"
         elif train[name].dtype.kind in TEXT_KINDS and _has_other_levels(train[name], test[name]):
             seen, new = (some(table[name].dropna().unique()) for table in (train, test))

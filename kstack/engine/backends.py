@@ -161,7 +161,7 @@ class RemoteBackend(Backend):
     def __init__(self) -> None:
         # Both are by an object's id, and hold the object so that its id is not reused.
         self._sent: dict[int, tuple[Table, Any]] = {}
-        self._specs: dict[int, tuple[Fingerprint, _SerializedSpec | None]] = {}
+        self._specs: dict[int, tuple[object, _SerializedSpec | None]] = {}
 
     def accepts(self, task: Task) -> bool:
         return self._serialized(task) is not None
@@ -179,10 +179,10 @@ class RemoteBackend(Backend):
     def _serialized(self, task: Task) -> _SerializedSpec | None:
         if task.fingerprint is None:
             return None
-        if id(task.fingerprint) not in self._specs:
-            spec = _SerializedSpec.of(task.prepared.spec, task.fingerprint)
-            self._specs[id(task.fingerprint)] = task.fingerprint, spec
-        return self._specs[id(task.fingerprint)][1]
+        spec = task.prepared.spec
+        if id(spec) not in self._specs:
+            self._specs[id(spec)] = spec, _SerializedSpec.of(spec, task.fingerprint)
+        return self._specs[id(spec)][1]
 
     def _pack(self, task: Task, n_threads: int) -> tuple[bytes, list[Any]]:
         """The arguments of `_run_packed`, but with handles in place of the tables."""

@@ -116,7 +116,7 @@ class Runner:
     def finished_seeds(self, member: MemberTasks) -> int:
         """How many of a member's seeds, from the first on, have all their results."""
         for repeat in range(member.n_seeds):
-            if not all(map(self.is_finished, member.tasks_of_seed(repeat))):
+            if not all(self._has_result(member, task) for task in member.tasks_of_seed(repeat)):
                 return repeat
         return member.n_seeds
 
@@ -126,6 +126,11 @@ class Runner:
         for key in {task.key for task in member.tasks} - shared:
             self.fitted.discard(key)
             self.results.pop(key, None)
+
+    def _has_result(self, member: MemberTasks, task: Task) -> bool:
+        """A member that was loaded has its result even while one that is alike waits for a fit."""
+        waits = self.is_pending(task) and member in self._needed_by[task.key]
+        return task.key in self.results and not waits
 
     def _look_up(self, member: MemberTasks, tasks: Sequence[Task]) -> None:
         tasks = [task for task in tasks if task.key not in self.fitted]
@@ -152,15 +157,18 @@ class Runner:
         """Take a task's outcome, and return the tasks that are no longer pending."""
         members = list(self._needed_by[task.key])
         self._ready.pop(task.key, None)
+        settled = [task]
         if isinstance(outcome, Failure):
-            return [task, *self._fail(members, task, outcome)]
-        self._set_result(task, self.store.save(task, members, outcome))
-        self.fitted.add(task.key)
-        dependents = self._dependents.pop(task.key, [])
+            settled += self._fail(members, task, outcome)
+        else:
+            self._set_result(task, self.store.save(task, members, outcome))
+            self.fitted.add(task.key)
+        # After a failure too, since a member that is alike may have loaded the same results.
+        dependents = [pair for one in settled for pair in self._dependents.pop(one.key, [])]
         for member, dependent in dependents:
             if member not in self.failures:
                 self._release(member, dependent)
-        return [task, *(one for _, one in dependents if not self.is_pending(one))]
+        return [*settled, *(one for _, one in dependents if not self.is_pending(one))]
 
     def _set_result(self, task: Task, result: FoldResult) -> None:
         self.results[task.key] = result

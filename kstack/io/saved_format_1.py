@@ -66,13 +66,14 @@ def read_record(file: IO[bytes]) -> dict[str, Any]:
     plan = saved.plan
     levels = (plan.asked or plan.layout).levels
     finished = {name for level in plan.layout.levels for name in level.members}
+    files = [str(saved.sample.path)] if saved.sample and saved.sample.path else []
     tuned = set()
     for level in levels:
         for name, searches in level.searches.items():
             tuned |= {name for search in searches if search.won}
             tuned |= {trial for search in searches for trial in search.trials}
     return {
-        "stack": _pick(saved, "author verbose"),
+        "stack": _pick(saved, "author verbose") | {"files": files},
         "results": {
             "skipped": [name for level in levels for name in level.members if name not in finished]
         },

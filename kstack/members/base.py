@@ -43,6 +43,7 @@ VERSIONS = {
     "stopping on training rows": 2,
     "stopping options": 2,
     "warm starts": 2,
+    "weights for a target's own classes": 2,
 }
 
 

@@ -9,8 +9,10 @@ import pandas as pd
 
 from kstack._typing import Array, Kind, Rows
 from kstack.combiners.base import Combiner, CombinerContext, MemberArrays
+from kstack.combiners.weights import BestWeights
 from kstack.data.dataset import join_targets
 from kstack.data.folds import Folds
+from kstack.data.target import Target
 from kstack.exceptions import KstackError
 from kstack.members.base import Fold, FoldResult, Inputs, LevelData, Member, Prepared
 from kstack.scoring.kinds import to_log
@@ -48,6 +50,7 @@ class CombinerMember(Member):
                     weights=dataset.weights,
                     log=dataset.metric.log,
                     refit=level.folds.forward and level.predicts,
+                    has_own_classes=not _has_classes_of(target, dataset.targets[0]),
                 )
             )
         return prepared
@@ -63,6 +66,8 @@ class PreparedCombiner(Prepared):
     spec: Combiner
     X: MemberArrays
     X_test: MemberArrays | None = None
+    #: Whether its target's classes differ from the first target's.
+    has_own_classes: bool = False
 
     worth_a_process = False
 
@@ -86,7 +91,11 @@ class PreparedCombiner(Prepared):
         return [*self.X.arrays, *(() if self.X_test is None else self.X_test.arrays)]
 
     def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
-        return self.spec.version_names()
+        yield from self.spec.version_names()
+        if self.has_own_classes and isinstance(self.spec, BestWeights):
+            metric = self.spec.scoring_
+            if metric.labelled or (metric.needs == "label" and self.target.task == "regression"):
+                yield "weights for a target's own classes"
 
     def is_valid_result(self, result: FoldResult, n_valid: int) -> bool:
         has_all_weights = len(result.info.get("weights", ())) == len(self.X)
@@ -137,3 +146,9 @@ def blend(members: Sequence[Predictions], combiner: Combiner) -> Predictions:
         source="fitted",
         weights=pd.Series(weights, [member.name for member in members]),
     )
+
+
+def _has_classes_of(target: Target, other: Target) -> bool:
+    if target.classes is None or other.classes is None:
+        return target.classes is other.classes
+    return list(target.classes) == list(other.classes)

@@ -75,7 +75,8 @@ class PreparedEstimator(Prepared):
             with introspection.holding_global_threads(self.spec.estimator, fold.n_threads):
                 if result := self._fit_with_early_stopping(fold):
                     return result
-                model = self._new_model(fold).fit(fold, self._fit_params(fold))
+                # On a copy of the fold, so that its training table is freed before predicting.
+                model = self._new_model(fold).fit(replace(fold), self._fit_params(fold))
                 return self._predict(model, fold)
         except Exception:
             # Each library refuses a constant target in its own way, some only when they predict.

@@ -1,20 +1,18 @@
-"""The classification report, the correlations of errors, and the cache's contents."""
+"""The classification report and the correlations of errors, and what plots share with them."""
 
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from kstack._typing import Array, Rows
 from kstack.combiners.base import CombinerContext, MemberArrays, covariance
 from kstack.combiners.weights import calibration
 from kstack.data.dataset import Dataset, join_targets
 from kstack.data.tables import subsample
-from kstack.engine.cache import Entry
 from kstack.engine.results import Results
 from kstack.exceptions import KstackError
-from kstack.messages import count, some, suggest
+from kstack.messages import some, suggest
 from kstack.scoring.kinds import to_log
 from kstack.scoring.predictions import Predictions, common_rows
 
@@ -64,31 +62,6 @@ def correlations(results: Results, level: int | None) -> pd.DataFrame:
     spread, names = np.sqrt(products.diagonal()), [member.name for member in members]
     with np.errstate(invalid="ignore", divide="ignore"):
         return pd.DataFrame((products / np.outer(spread, spread)).clip(-1, 1), names, names)
-
-
-def usage(entries: Sequence[Entry]) -> pd.DataFrame:
-    """The cache's size for each member, the largest first."""
-    by_member: dict[str, list[Entry]] = {}
-    for entry in entries:
-        # A renamed member's fits count under the name that uses them.
-        owners = sorted(entry.users) or [entry.member or "(damaged)"]
-        by_member.setdefault(", ".join(owners), []).append(entry)
-    largest_first = sorted(by_member.items(), key=lambda item: -sum(fit.size for fit in item[1]))
-    return pd.DataFrame(
-        {
-            "member": member,
-            "fits": len(fits),
-            "size": _size(fits),
-            "outdated": _size([entry for entry in fits if not entry.users]),
-            "seconds to fit": round(sum(entry.seconds for entry in fits), 1),
-        }
-        for member, fits in largest_first
-    )
-
-
-def describe(entries: Sequence[Entry]) -> str:
-    """The number and size of some cache entries."""
-    return f"{count(len(entries), 'fit')}, {_size(entries)}"
 
 
 def shared_rows(members: Sequence[Predictions]) -> Rows:
@@ -149,8 +122,3 @@ def _residuals(member: Predictions, rows: Rows, weights: Array | None) -> Array:
             parts.append(calibration(arrays, 0, target.y[rows], weights, context).combine(arrays))
         y_pred = join_targets(parts)
     return np.asarray(to_log(y_pred) - np.log1p(truth) if dataset.metric.log else y_pred - truth)
-
-
-def _size(entries: Sequence[Entry]) -> str:
-    size = sum(entry.size for entry in entries)
-    return tqdm.format_sizeof(size, "B") if size else "0B"

@@ -17,7 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 from kstack.combiners.base import Combiner
 from kstack.combiners.weights import BestWeights
 from kstack.engine.fingerprint import UnreadableError, digest, fingerprint
-from kstack.engine.levels import Levels
+from kstack.engine.levels import Definition, Levels
 from kstack.engine.results import Results
 from kstack.engine.run import deadline_after, level_data, run_levels, validate_levels
 from kstack.engine.runner import Resources, Runner
@@ -74,13 +74,13 @@ class SearchOptions:
 
 
 def tune(
-    results: Results, history: TuningHistory, options: SearchOptions, resources: Resources
+    definition: Definition, history: TuningHistory, options: SearchOptions, resources: Resources
 ) -> tuple[Levels, TuningHistory, optuna.Study]:
     """The levels with the member's best setting and any further trials, and the study."""
     deadline, name = deadline_after(options.timeout, "timeout"), options.name
     space_digest = _digest_of(options.space, "space=")
-    levels, history = history.undo(results.definition.levels, name, space_digest)
-    definition = replace(results.definition, levels=levels, tuned=history.tuned)
+    levels, history = history.undo(definition.levels, name, space_digest)
+    definition = replace(definition, levels=levels, tuned=history.tuned)
     member, metric = levels.member(name), definition.dataset.metric
     if isinstance(member, Imported):
         raise KstackError(f"{name!r} is imported, so there is nothing to fit. Tune one of yours.")
@@ -89,8 +89,7 @@ def tune(
     with quiet_optuna(), resources.runner(RunContext(definition.seed)) as runner:
         sampler = Sampler(space, definition.seed, direction)
         sampler.as_given(member)  # A faulty space fails here, before any fit.
-        scratch = Results(definition, duplicates=dict(results.duplicates))
-        level, others = _run_other_members(scratch, options, runner)
+        level, others = _run_other_members(Results(definition), options, runner)
         objective = Objective(
             name, member, level, runner, others if options.goal == "stack" else ()
         )

@@ -159,6 +159,28 @@ def test_a_failure_ends_its_member_and_no_other():
     assert list(runner.failures) == [broken]
 
 
+def cached_and_refreshed(runner):
+    """Two members that are alike: the first has its folds stored, and the second must fit them."""
+    [first] = add(runner, {"broken one": 1})
+    stored = {task.key: FoldResult(X[task.valid], X[:0], "value") for task in first.tasks}
+    runner.clear()
+    runner.store = ResultStore(None, stored, refresh=["broken two"])
+
+
+def test_a_refit_on_stored_folds_goes_on_when_a_member_that_is_alike_fails():
+    runner = make_runner(1)
+    cached_and_refreshed(runner)
+    run_all(runner, add(runner, {"broken one": 1, "broken two": 1}, refit=True))
+    assert [task.index for task, _, _ in runner.pool.log] == [0, None]
+
+
+def test_a_stored_member_needs_no_time_though_one_that_is_alike_has_none():
+    runner = make_runner(1)
+    cached_and_refreshed(runner)
+    members = add(runner, {"broken one": 1, "broken two": 1})
+    assert run_until(0.1, runner, members) == {"broken one": 1, "broken two": 0}
+
+
 def test_under_a_limit_every_first_seed_comes_before_any_second():
     runner = make_runner(2)
     members = add(runner, {"a": 1, "b": 1}, n_seeds=3)

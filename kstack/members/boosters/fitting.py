@@ -79,7 +79,8 @@ class PreparedBooster(PreparedEstimator):
             if not (cross or self.forward):
                 return self._predict(model, fold, info=info, rounds=stopper.start + info["rounds"])
         # The holdout has only set the number of rounds, and the fold learns from all its rows.
-        model = self._new_model(replace(fold, upstream=[info])).fit(fold, self._fit_params(fold))
+        model = self._new_model(replace(fold, upstream=[info]))
+        model.fit(replace(fold), self._fit_params(fold))
         return self._predict(model, fold, info=info)
 
     def _fit_on_halves(self, fold: Fold, split: StoppingSplit) -> FoldResult:
