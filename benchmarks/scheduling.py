@@ -84,26 +84,12 @@ def speculative_folds(on):
     return seconds(lambda: stack.tune("m", n_trials=50))
 
 
-def members_in_time():
-    slow = ExtraTreesRegressor(3000)
-    first, *rest = boosters(60, 60)
-    return len(list(make_stack(30_000, [first, slow, *rest]).run(time_limit=15)))
-
-
 def postponing(on):
     """Members that finish in 15 s, where the second of them is far too slow."""
     if not on:
         time_limit.TimeLimit._looks_too_slow = lambda self, seed: False
-    return members_in_time()
-
-
-def letting_fits_end(on):
-    """Members that finish in 15 s, where several turn out too slow only after one fold."""
-    if not on:
-        time_limit._RESTART_SECONDS = -np.inf
-    first, *rest = boosters(40, 30)
-    slow = [GradientBoostingRegressor(n_estimators=10 + k) for k in range(3)]
-    stack = make_stack(30_000, [first, *slow, *rest], cv=20)
+    first, *rest = boosters(60, 60)
+    stack = make_stack(30_000, [first, ExtraTreesRegressor(3000), *rest])
     return len(list(stack.run(time_limit=15)))
 
 
@@ -111,7 +97,7 @@ HEURISTICS = {
     function.__name__: function
     for function in (
         *(longest_first, waiting_for_cores, threads, idle_workers, speculative_folds),
-        *(postponing, letting_fits_end),
+        postponing,
     )
 }
 

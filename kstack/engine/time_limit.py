@@ -10,8 +10,6 @@ from math import ceil, inf
 from kstack.engine.runner import Policy, Runner
 from kstack.engine.tasks import MemberTasks, Task
 
-#: A fit that would end within this many seconds is not worth killing, for a new worker to start.
-_RESTART_SECONDS = 2.0
 #: Fits on GPUs take no core, so this many more tasks than cores are offered to the pool.
 _MOST_GPUS = 16
 
@@ -185,9 +183,6 @@ class TimeLimit(Policy):
         return max((work_ahead + work) / size, in_turns) + refit, work + refit
 
     def _drop(self, seed: _Seed) -> None:
-        """Give up on a seed and the member's later ones. A fit that is about to end goes on."""
-        each = self._seconds_per_fold(seed.member) or inf
-        for task in seed.current.values():
-            if each - (self._pool.elapsed(task) or 0.0) > _RESTART_SECONDS:
-                self._pool.cancel([task])
+        """Give up on a seed and the member's later ones."""
+        self._pool.cancel(seed.current.values())
         self._dropped[seed.member] = seed.repeat

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeAlias
@@ -38,6 +39,7 @@ from kstack.version import __version__
 FORMAT = 2
 _MAGIC = b"kstack saved stack "
 _LIBRARIES = ("numpy", "pandas", "sklearn", "xgboost", "lightgbm", "catboost")
+_CODE = (type, FunctionType)
 #: The attributes that the record holds for each kind of object.
 _STACK = ("author", "verbose", "files")
 _RESULTS = ("skipped", "duplicates", "parameters")
@@ -87,7 +89,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Names kstack's code by its tags, and leaves out its bytecode, which suits only one Python."""
 
     def persistent_id(self, value: object) -> str | None:
-        if not isinstance(value, type | FunctionType):
+        if not isinstance(value, _CODE):
             return None
         tag = BY_LOCATION.get((value.__module__, value.__qualname__))
         return None if tag is None else tag.name
@@ -98,12 +100,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+@cache
+def _resolve_tag(name: str) -> object:
+    for tag in TAGS:
+        if tag.name == name:
+            return tag.resolve()
+    raise pickle.UnpicklingError(f"it holds a {name}, which needs a later kstack")
+
+
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, name: str) -> object:
-        for tag in TAGS:
-            if tag.name == name:
-                return tag.resolve()
-        raise pickle.UnpicklingError(f"it holds a {name}, which needs a later kstack")
+    persistent_load = staticmethod(_resolve_tag)
 
 
 def is_saved_stack(path: Path) -> bool:
