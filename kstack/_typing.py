@@ -19,7 +19,7 @@ class Splitter(Protocol):
     """A scikit-learn cross-validator."""
 
     @property
-    def split(self) -> Callable[..., Iterable[tuple[ArrayLike, ArrayLike]]]: ...
+    def split(self) -> Callable[..., Iterable["Split"]]: ...
 
 
 class Estimator(Protocol):

@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from kstack._typing import Array, Rows
+from kstack._typing import Array
 from kstack.data.amounts import DECIMAL_MARKS, Amounts, decimal_mark_of, is_amount, is_word_unit
 from kstack.data.dates import (
     DATE_ORDERS,
@@ -27,7 +27,7 @@ from kstack.data.dates import (
     is_iso,
     may_be_date,
 )
-from kstack.data.ids import TEXT_KINDS, holds_strings, texts_of
+from kstack.data.ids import TEXT_KINDS, factorize_texts, holds_strings, texts_of
 from kstack.data.readers import MISSING
 from kstack.exceptions import KstackError
 from kstack.messages import count, notice, some, suggest
@@ -84,12 +84,12 @@ class Categories:
     def respellings(self, texts: pd.Index) -> dict[str, str | float]:
         """The training table's spelling for each of ``texts`` that it spells differently."""
         unseen = texts[~texts.isin(self.levels)]
-        matches = {text: self._by_folded.get(_normalised(text)) for text in unseen.tolist()}
+        matches = {text: self._by_normalised.get(_normalised(text)) for text in unseen.tolist()}
         missing = dict.fromkeys(unseen[unseen.isin(MISSING)], np.nan) if self.has_missing else {}
         return missing | {text: level for text, level in matches.items() if level is not None}
 
     @cached_property
-    def _by_folded(self) -> dict[str, str]:
+    def _by_normalised(self) -> dict[str, str]:
         levels = self.levels.tolist()
         normalised = [_normalised(level) for level in levels]
         counts = Counter(normalised)
@@ -287,7 +287,7 @@ class _Converter:
         if column.dtype.kind in "biuf":
             self._check_unit(column, "", column_type, like)
             return column
-        codes, texts = _factorize(column)
+        codes, texts = factorize_texts(column)
         booleans = texts.str.lower().map({"true": 1.0, "false": 0.0}).to_numpy(np.float64)
         plain = pd.to_numeric(texts, errors="coerce").to_numpy(np.float64)
         # Fast path: plain numbers and missing markers need none of the slow parsing in `Amounts`.
@@ -316,7 +316,7 @@ class _Converter:
             inferred in ("date", "datetime") or (inferred == "string" and is_iso(column))
         ):
             return column
-        codes, texts = _factorize(column)
+        codes, texts = factorize_texts(column)
         if texts.empty:
             return column
         dates = DateTexts(texts)
@@ -443,7 +443,7 @@ class _Converter:
 def _respell_levels(column: pd.Series, column_type: Categories, where: str) -> pd.Series:
     if not (holds_strings(column) or column.dtype == "category"):
         return column
-    codes, texts = _factorize(column)
+    codes, texts = factorize_texts(column)
     if not (changes := column_type.respellings(pd.Index(texts, dtype=object))):
         return column
     if levels := [f"{old!r} as {new!r}" for old, new in changes.items() if isinstance(new, str)]:
@@ -469,11 +469,6 @@ def _unicode_duplicates(levels: pd.Index | Array) -> dict[str, str]:
 
 def _normalised(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
-
-
-def _factorize(column: pd.Series) -> tuple[Rows, pd.Series]:
-    codes, values = pd.factorize(column)
-    return codes, pd.Series(texts_of(values), dtype=object)
 
 
 def _sample_texts(column: pd.Series) -> pd.Series:

@@ -12,13 +12,13 @@ from functools import cached_property
 from hashlib import sha256
 from numbers import Integral
 from pathlib import Path
-from typing import Protocol, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from kstack._typing import Array, Rows, Split, Table
+from kstack._typing import Array, Rows, Split, Splitter, Table
 from kstack.data.dataset import Dataset, join_targets
 from kstack.data.ids import as_text
 from kstack.data.readers import PARQUET
@@ -157,12 +157,6 @@ class PackedFolds:
             return not (train & ~other_train).any()
         # As sets, since people number the same folds differently.
         return set(self.splits) == set(other.splits)
-
-
-class Splitter(Protocol):
-    """A scikit-learn splitter."""
-
-    def split(self, X: Table, y: Array, groups: Rows | None, /) -> Iterable[Split]: ...
 
 
 def make_folds(cv: object, dataset: Dataset, seed: int) -> Folds:

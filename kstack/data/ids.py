@@ -37,6 +37,12 @@ def texts_of(values: _Values) -> pd.Index:
     return index
 
 
+def factorize_texts(column: pd.Series) -> tuple[Rows, pd.Series]:
+    """Each row's code, or -1 if it is missing, and the text of each distinct value."""
+    codes, values = pd.factorize(column)
+    return codes, pd.Series(texts_of(values), dtype=object)
+
+
 def holds_strings(column: pd.Series) -> bool:
     """Whether a column holds strings, and is not categorical."""
     return column.dtype.kind in TEXT_KINDS and pd.api.types.infer_dtype(column) == "string"

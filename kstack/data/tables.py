@@ -43,10 +43,16 @@ def as_table(source: object, where: str, parsing: Parsing | None = None) -> Tabl
             table = pd.DataFrame(table).infer_objects()
     if table.shape[0] == 0:
         raise KstackError(f"{where} has no rows. Check the file, or the filter that made it.")
-    if isinstance(table, pd.DataFrame) and not table.columns.is_unique:
-        repeated = table.columns[table.columns.duplicated()].unique()
-        raise KstackError(f"{where} has several columns called {some(repeated)}. Rename them.")
+    if isinstance(table, pd.DataFrame):
+        refuse_repeated_columns(table, where)
     return table
+
+
+def refuse_repeated_columns(frame: pd.DataFrame, where: str) -> None:
+    """Raise an error if two columns have the same name."""
+    if not frame.columns.is_unique:
+        repeated = frame.columns[frame.columns.duplicated()].unique()
+        raise KstackError(f"{where} has several columns called {some(repeated)}. Rename them.")
 
 
 def parsing_like(like: Table, types: ColumnTypes, ids: Collection[Hashable] = ()) -> Parsing:

@@ -109,9 +109,8 @@ def make_target(
     if allowed == ORDINAL_TASKS:
         return _ordinal_target(column, task)
     if task is None and allowed and allowed[0] == "regression" and column.iloc[:100].nunique() > 1:
-        return Target(
-            name, "regression", _as_floats(column, where), None
-        )  # No need to count values.
+        # The metric settles the task, so there is no need to count the distinct values.
+        return Target(name, "regression", _as_floats(column, where), None)
     categorical = isinstance(column.dtype, pd.CategoricalDtype)
     column = _plain_labels(column)
     n_distinct = column.nunique()

@@ -137,7 +137,7 @@ class MemberTasks:
         self._splits = [[context.digests(rows) for rows in split] for split in folds.splits]
         self._seeds = [self._seeds_of(repeat) for repeat in range(self.n_seeds)]
         #: By target, then split.
-        self._numerics = [
+        self._versions = [
             [versions_above_one(one, train, valid) for train, valid in folds.splits]
             for one in prepared
         ]
@@ -165,7 +165,7 @@ class MemberTasks:
 
     def key_summary(self) -> dict[str, Any]:
         """A digest of each thing that its keys depend on, to tell later which one has changed."""
-        numerics = [versions for by_split in self._numerics for versions in by_split]
+        numerics = [versions for by_split in self._versions for versions in by_split]
         return {
             **self._key_parts[0],
             "data": digest([parts["data"] for parts in self._key_parts if "data" in parts]),
@@ -189,7 +189,7 @@ class MemberTasks:
                 self._key_parts[target],
                 self._seeds[repeat],
                 self._splits[index],
-                self._numerics[target][index],
+                self._versions[target][index],
             )
             tasks.append(
                 Task(

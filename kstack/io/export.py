@@ -23,7 +23,7 @@ from kstack.members.imported import Imported
 from kstack.scoring.kinds import downcast
 from kstack.scoring.predictions import TUNING_NOTES, Predictions
 
-#: A teammate's file stays other_header when it is passed on, so it keeps these fields.
+#: A teammate's file keeps these fields when it is exported again, so it stays theirs.
 _KEPT_ON_REEXPORT = ("name", "author", "estimator", "exported", "place", "features", "revision")
 
 

@@ -7,6 +7,7 @@ from typing import get_args
 
 from kstack._typing import FilePath
 from kstack.data.folds import PackedFolds
+from kstack.engine.levels import free_name
 from kstack.engine.results import Results
 from kstack.exceptions import KstackError
 from kstack.io.alignment import StackRows
@@ -177,7 +178,7 @@ class Importer:
             if not self.name:
                 if member.header and name in existing:
                     name = member.versioned_name
-                name = by_origin.get(member.origin) or _free_name(name, {*existing, *added})
+                name = by_origin.get(member.origin) or free_name(name, {*existing, *added})
             elif name in existing and name not in imports:
                 raise KstackError(
                     f"The stack already fits a member called {name!r}. Choose another name."
@@ -185,12 +186,3 @@ class Importer:
             added[name] = replace(member, name=name)
             arrays[name] = member.oof, member.test
         return added
-
-
-def _free_name(name: str, taken: set[str]) -> str:
-    """The first of ``name``, ``name_2``, ``name_3`` and so on that is not taken."""
-    candidate, number = name, 1
-    while candidate in taken:
-        number += 1
-        candidate = f"{name}_{number}"
-    return candidate

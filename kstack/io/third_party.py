@@ -34,7 +34,7 @@ from kstack.data.readers import (
     read_table,
     reading,
 )
-from kstack.data.tables import recode
+from kstack.data.tables import recode, refuse_repeated_columns
 from kstack.data.target import Target
 from kstack.exceptions import KstackError
 from kstack.io.alignment import RowIds, StackRows, id_texts
@@ -218,9 +218,7 @@ def _is_data(cell: str, number: float, row_ids: RowIds) -> bool:
 def _as_frame(source: object, origin: str) -> pd.DataFrame:
     if isinstance(source, pd.Series | pd.DataFrame):
         table = pd.DataFrame(source)
-        if not table.columns.is_unique:
-            repeated = table.columns[table.columns.duplicated()].unique()
-            raise KstackError(f"{origin} has several columns called {some(repeated)}. Rename them.")
+        refuse_repeated_columns(table, origin)
         # An index that says nothing but the order is dropped. Any other may hold the ids.
         plain = table.index.name is None and table.index.equals(pd.RangeIndex(len(table)))
         return table.reset_index(drop=plain or (table.index.name or "index") in table)

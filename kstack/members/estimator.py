@@ -114,7 +114,7 @@ class PreparedEstimator(Prepared):
         return *tables, self.groups, forward, self.times, dtypes, *self.extra_matches
 
     def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
-        yield from self._estimator_numerics
+        yield from self._estimator_version_names
         if self._response.method == "decision_function" and self._is_constant(train):
             yield "margins of a single class"
 
@@ -244,7 +244,7 @@ class PreparedEstimator(Prepared):
         return ResponseMethod.of(last_step(self.spec.estimator), self.target)
 
     @cached_property
-    def _estimator_numerics(self) -> set[str]:
+    def _estimator_version_names(self) -> set[str]:
         """The entries of `VERSIONS` that hold for every split."""
         version_names = {"estimators"}
         for part in iter_estimators(self.spec.estimator):

@@ -39,7 +39,7 @@ from sklearn.base import BaseEstimator, TransformerMixin, is_classifier
 
 from kstack._typing import Array, Rows, Table
 from kstack.data.dates import as_times
-from kstack.data.ids import text_of
+from kstack.data.ids import factorize_texts
 from kstack.members.introspection import clone
 from kstack.members.preprocessing import InputTags, is_text, learn_preparation
 
@@ -589,7 +589,7 @@ def _find_text_splitter(column: pd.Series) -> _Splitter | None:
     """Split at the first separator that nearly all values hold equally often."""
     if column.nunique() <= _FEW_LEVELS:
         return None
-    texts = _factorize_text(column)[1]
+    texts = factorize_texts(column)[1]
     for separator in _SEPARATORS:
         counts = texts.str.count(re.escape(separator))
         usual = int(counts.median())
@@ -612,7 +612,7 @@ def _calendar(units: Sequence[str], column: pd.Series) -> dict[str, Array]:
 
 def _pieces(separator: str, is_numeric: Mapping[int, bool], column: pd.Series) -> dict[str, Array]:
     """The pieces of each text at the positions in ``is_numeric``, as numbers where it says so."""
-    codes, texts = _factorize_text(column)
+    codes, texts = factorize_texts(column)
     # The last entry is for missing values, whose code is -1.
     split: list[list[str]] = [*(text.split(separator) for text in texts), []]
     pieces = {}
@@ -624,12 +624,6 @@ def _pieces(separator: str, is_numeric: Mapping[int, bool], column: pd.Series) -
             values = piece.to_numpy(object)
         pieces[f"piece {position}"] = values[codes]
     return pieces
-
-
-def _factorize_text(column: pd.Series) -> tuple[Array, pd.Series]:
-    """Each row's code, and the distinct values as strings."""
-    codes, values = pd.factorize(column)
-    return codes, pd.Series([text_of(value) for value in values], dtype=object)
 
 
 # Fitting the probe.

@@ -469,9 +469,8 @@ def _roc_columns(
     number = target_number(dataset, target)
     if dataset.task == "binary":
         drawn_target = dataset.targets[number]
-        return [
-            number
-        ], f"{label_text(drawn_target.name, 24)} = {label_text(drawn_target.labels[-1], 20)}"
+        positive = label_text(drawn_target.labels[-1], 20)
+        return [number], f"{label_text(drawn_target.name, 24)} = {positive}"
     if label is None:
         return range(len(names)), "mean of each class against the rest"
     if text_of(label) not in names:

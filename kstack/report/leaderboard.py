@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from kstack.data.tables import subsample
-from kstack.scoring.kinds import TAKES
 from kstack.scoring.predictions import Predictions, common_rows
 
 #: Predictions that correlate above this add nothing to each other.
@@ -58,7 +57,7 @@ def _level_notes(level: Sequence[Predictions], lower: Sequence[Predictions]) -> 
 
 def _kind_notes(member: Predictions) -> Iterator[str]:
     metric = member.dataset.metric
-    if member.kind not in TAKES[metric.needs]:
+    if not member.scorable:
         yield f"{member.kind}s have no {metric.name}"
     elif member.source == "imported" and member.kind not in ("probability", "value"):
         yield f"{member.kind}s"

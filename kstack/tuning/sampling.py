@@ -102,9 +102,8 @@ class Sampler:
             except optuna.TrialPruned:  # The space itself turns this setting down.
                 continue
             finally:
-                self._sampler_study.tell(
-                    asked, state=TrialState.FAIL
-                )  # The sampler passes over these.
+                # As failed, so that the sampler ignores it until it has a score.
+                self._sampler_study.tell(asked, state=TrialState.FAIL)
             proposal = Proposal(asked.params, asked.distributions, settings, asked.user_attrs)
             if proposal.params not in tried:
                 return proposal

@@ -36,7 +36,7 @@ class PreparedBooster(PreparedEstimator):
 
     def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
         yield from super().version_names(train, valid)
-        yield from self._option_numerics
+        yield from self._option_version_names
         if not self.spec.patience:
             return
         cross = self.booster.supports_two_eval_sets(self._last)
@@ -153,7 +153,7 @@ class PreparedBooster(PreparedEstimator):
         return last_step(self.spec.estimator)
 
     @cached_property
-    def _option_numerics(self) -> set[str]:
+    def _option_version_names(self) -> set[str]:
         fit_params = without_step_prefixes(self.spec.fit_params)
         return set(
             self.booster.version_names(self._last, fit_params, stops=bool(self.spec.patience))
