@@ -28,11 +28,11 @@ def kstack(*arguments):
 @pytest.mark.filterwarnings("ignore:The y_pr")
 def test_run_turns_a_folder_into_a_good_submission(name, options, good):
     folder = ROOT / "data" / name
-    code, y_pred = kstack("run", folder, *options)
+    code, output = kstack("run", folder, *options)
     assert code == 0
-    assert "cached" not in y_pred
+    assert "cached" not in output
     assert all(
-        member in y_pred for member in ("lightgbm", "xgboost", "catboost", "forest", "linear")
+        member in output for member in ("lightgbm", "xgboost", "catboost", "forest", "linear")
     )
     assert kstack("check", "submission.csv", "--sample", folder / "sample_submission.csv")[0] == 0
     solution, submission = (
@@ -56,9 +56,9 @@ def test_run_on_titanic_writes_labels():
 
 def test_with_no_time_at_all_the_first_member_is_submitted_and_reported():
     folder = ROOT / "data" / "penguins"
-    code, y_pred = kstack("run", folder, "--time-limit", 0.001, "--report", "page.html")
+    code, output = kstack("run", folder, "--time-limit", 0.001, "--report", "page.html")
     assert code == 0
-    assert "from 'forest'" in y_pred
+    assert "from 'forest'" in output
     assert kstack("check", "submission.csv", "--sample", folder / "sample_submission.csv")[0] == 0
     assert "Left out for lack of time: lightgbm" in Path("page.html").read_text("utf-8")
     assert "must end in .html" in kstack("run", folder, "--report", "submission.csv")[1]
@@ -67,18 +67,18 @@ def test_with_no_time_at_all_the_first_member_is_submitted_and_reported():
 def test_run_goes_on_without_a_member_that_fails(monkeypatch):
     members = {"broken": Broken(), "ridge": Ridge()}
     monkeypatch.setattr("kstack.presets.base_level", lambda *_, **__: members)
-    code, y_pred = kstack("run", ROOT / "data/diabetes", "--jobs", 1)
+    code, output = kstack("run", ROOT / "data/diabetes", "--jobs", 1)
     assert (code, Path("submission.csv").exists()) == (0, True)
-    assert "Leaving out 'broken', which failed: ValueError: no good" in y_pred
+    assert "Leaving out 'broken', which failed: ValueError: no good" in output
     del members["ridge"]
     assert kstack("run", ROOT / "data/diabetes", "--jobs", 1)[0] == 1
 
 
 def test_an_error_is_one_message_and_a_failing_exit():
-    code, y_pred = kstack("run", ROOT / "data/adult", "--metric", "acu")
+    code, output = kstack("run", ROOT / "data/adult", "--metric", "acu")
     assert code == 1
-    assert y_pred.startswith("Error: There is no metric 'acu'. Did you mean 'auc'?")
-    assert y_pred.count("\n") == 1
+    assert output.startswith("Error: There is no metric 'acu'. Did you mean 'auc'?")
+    assert output.count("\n") == 1
 
 
 def test_a_path_that_cannot_be_written_shows_before_any_fit():
@@ -110,17 +110,17 @@ def test_help_imports_no_heavy_library():
 def test_check_finds_what_a_competition_would_reject(text, message):
     Path("sample.csv").write_text("id,y\n1,0\n2,0\n")
     Path("mine.csv").write_text(text)
-    code, y_pred = kstack("check", "mine.csv", "--sample", "sample.csv")
+    code, output = kstack("check", "mine.csv", "--sample", "sample.csv")
     assert code == (message is not None)
-    assert (message or "fits sample.csv: 2 rows") in y_pred
+    assert (message or "fits sample.csv: 2 rows") in output
 
 
 def test_check_wants_labels_where_the_sample_has_them():
     Path("sample.csv").write_text("id,p,q\n1,False,cat\n")
     Path("mine.csv").write_text("id,p,q\n1,1,0.3\n")
-    y_pred = kstack("check", "mine.csv", "--sample", "sample.csv")[1]
-    assert "'p' is not True or False" in y_pred
-    assert "not a label like 'cat'" in y_pred
+    output = kstack("check", "mine.csv", "--sample", "sample.csv")[1]
+    assert "'p' is not True or False" in output
+    assert "not a label like 'cat'" in output
 
 
 def run_stack(**members):
@@ -152,7 +152,7 @@ def test_teammates_run_into_one_folder_inspect_it_and_blend_it():
     folder = ROOT / "data/diabetes"
     assert kstack("run", folder, "--team", "team", "--author", "ana", "--folds", 3)[0] == 0
     anas = min(Path("team").iterdir())
-    code, y_pred = kstack(
+    code, output = kstack(
         "run",
         folder,
         "--team",
@@ -166,16 +166,16 @@ def test_teammates_run_into_one_folder_inspect_it_and_blend_it():
         "--cache",
         "bob",
     )
-    assert (code, "ana/lightgbm" in y_pred, "mixed folds" in y_pred) == (0, True, False)
-    y_pred = kstack("run", folder, "--team", "team", "--author", "cy", "--seed", 2, "--folds", 2)[1]
-    assert "mixed folds" in y_pred
+    assert (code, "ana/lightgbm" in output, "mixed folds" in output) == (0, True, False)
+    output = kstack("run", folder, "--team", "team", "--author", "cy", "--seed", 2, "--folds", 2)[1]
+    assert "mixed folds" in output
 
-    code, y_pred = kstack("inspect", "team")
-    folds = {line.split()[1]: line.split()[-2:] for line in y_pred.splitlines()[1:]}
+    code, output = kstack("inspect", "team")
+    folds = {line.split()[1]: line.split()[-2:] for line in output.splitlines()[1:]}
     assert (code, folds) == (0, {"ana": ["A", "(3)"], "bob": ["A", "(3)"], "cy": ["B", "(2)"]})
 
     files = [file for file in Path("team").iterdir() if not file.name.startswith("cy")]
-    code, y_pred = kstack(
+    code, output = kstack(
         "blend",
         *files,
         "--train",
@@ -185,12 +185,12 @@ def test_teammates_run_into_one_folder_inspect_it_and_blend_it():
         "--out",
         "blend.csv",
     )
-    assert (code, "folds" in y_pred.split("level")[-1]) == (0, False)
+    assert (code, "folds" in output.split("level")[-1]) == (0, False)
     assert kstack("check", "blend.csv", "--sample", folder / "sample_submission.csv")[0] == 0
 
     anas.write_bytes(anas.read_bytes()[:99])
-    code, y_pred = kstack("inspect", "team")
-    assert (code, "cut short" in y_pred, "bob-forest" in y_pred) == (1, True, True)
+    code, output = kstack("inspect", "team")
+    assert (code, "cut short" in output, "bob-forest" in output) == (1, True, True)
 
 
 @needs_shared
@@ -198,7 +198,7 @@ def test_teammates_run_into_one_folder_inspect_it_and_blend_it():
 def test_blend_on_a_competitors_own_files(metric):
     folder = SHARED / "oof_mallorn"
     sample = folder / "sample_submission.csv"
-    code, y_pred = kstack(
+    code, output = kstack(
         "blend",
         folder,
         "--train",
@@ -214,7 +214,7 @@ def test_blend_on_a_competitors_own_files(metric):
     assert kstack("check", "submission.csv", "--sample", sample)[0] == 0
     scores = {
         words[0]: round(float(words[2]), 3)
-        for words in map(str.split, y_pred.splitlines())
+        for words in map(str.split, output.splitlines())
         if words[1:2] == ["1"]
     }
     if metric == "auc":

@@ -78,7 +78,7 @@ def kstack(*arguments):
     assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code in (0, 1)
 
 
-def with_params(content, edits):
+def edited(content, edits):
     content = bytearray(content)
     for place, length, new in edits:
         place %= len(content) + 1
@@ -139,9 +139,7 @@ def use_file(path, task, check=True, **options):
     edits=BYTE_EDITS,
 )
 def test_changed_bytes_in_a_prediction_file(originals, task, ending, edits):
-    Path(f"oof.{ending}").write_bytes(
-        with_params((originals / f"{task}.{ending}").read_bytes(), edits)
-    )
+    Path(f"oof.{ending}").write_bytes(edited((originals / f"{task}.{ending}").read_bytes(), edits))
     use_file(f"oof.{ending}", task, test=originals / f"{task}-half.npy")
 
 
@@ -194,7 +192,7 @@ def test_a_changed_entry_with_a_valid_checksum(originals, borrowed, data):
         key, value = rows[data.draw(PLACE) % len(rows)]
         text, _, payload = value[32:].partition(b"\n")
         if data.draw(st.integers(0, 3)) == 3:
-            body = with_params(value[32:], data.draw(BYTE_EDITS))
+            body = edited(value[32:], data.draw(BYTE_EDITS))
         else:
             body = json.dumps(mutated(data.draw, json.loads(text))).encode() + b"\n" + payload
         value = sha256(key.encode() + body).digest() + body

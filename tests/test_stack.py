@@ -256,10 +256,10 @@ def test_a_cell_run_twice_replaces_its_level(capsys):
     stack.add_level({"a1": Constant(1), "a2": Constant(1)}).add_level([Average()])
     stack.add_level({"a2": Constant(4), "a1": Constant(2)}).run()
     assert_allclose(stack.final.oof, 3)
-    y_pred = capsys.readouterr().out
-    assert "(regression) by rmse" in y_pred
-    assert "Added level 2: average." in y_pred
-    assert "Replaced level 1: a2, a1." in y_pred
+    output = capsys.readouterr().out
+    assert "(regression) by rmse" in output
+    assert "Added level 2: average." in output
+    assert "Replaced level 1: a2, a1." in output
     with pytest.raises(KstackError, match=r"Level 1 already has a1.*level=1"):
         stack.add_level({"a1": Ridge(), "other": Ridge()})
     stack.add_level([Ridge(), Ridge(2)], level=1).run()

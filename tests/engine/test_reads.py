@@ -41,7 +41,7 @@ from tests.helpers import BOOSTERS, ROOT, booster, numeric, quiet_stack, run_scr
 X, y, X_test = numeric("regression")
 
 
-class FeatureScaler(BaseEstimator):
+class Scaled(BaseEstimator):
     """Predicts its first column, times what ``read`` returned in its fit, plus ``shift``."""
 
     def __init__(self, read, shift=0.0):
@@ -55,12 +55,12 @@ class FeatureScaler(BaseEstimator):
         return np.asarray(X)[:, 0] * self.scale_ + self.shift
 
 
-class ScaledLate(FeatureScaler):
+class ScaledLate(Scaled):
     def predict(self, X):
         return np.asarray(X)[:, 0] * float(self.read())
 
 
-def stack_for(read, kind=FeatureScaler, **options):
+def stack_for(read, kind=Scaled, **options):
     options = {"target": y, "cache": "cache", "cv": 3, **options}
     return quiet_stack(X, X_test, **options).add_level({"m": kind(read)})
 
@@ -154,12 +154,12 @@ def test_a_change_refits_the_member_that_read_it_and_no_other(reader, n_jobs, se
 
 
 def test_the_run_names_what_changed(set_scale, capsys):
-    stack = stack_for(from_text, verbose=True).add("n", FeatureScaler(READERS["os.getenv"])).run()
+    stack = stack_for(from_text, verbose=True).add("n", Scaled(READERS["os.getenv"])).run()
     set_scale(2)
     stack.run()
-    y_pred = capsys.readouterr().out
-    assert "Fitting 'm' again: the file 'scale.txt' changed." in y_pred
-    assert "Fitting 'n' again: the environment variable 'SCALE' changed." in y_pred
+    output = capsys.readouterr().out
+    assert "Fitting 'm' again: the file 'scale.txt' changed." in output
+    assert "Fitting 'n' again: the environment variable 'SCALE' changed." in output
 
 
 def optional_scale():
@@ -420,7 +420,7 @@ def test_traced_code_can_still_copy_links():
 
 def test_a_copy_of_the_project_hits_until_its_own_file_is_edited(monkeypatch, tmp_path):
     def run():
-        stack = stack_for(from_text).add("n", FeatureScaler(READERS["an absolute path"]))
+        stack = stack_for(from_text).add("n", Scaled(READERS["an absolute path"]))
         return stack.run()
 
     Path("first").mkdir()
@@ -492,7 +492,7 @@ def test_a_study_begins_afresh_when_its_file_changes(set_scale):
 
 
 def test_kept_models_and_refits_follow_the_file(set_scale):
-    stack = stack_for(from_text).add("m", Model(FeatureScaler(from_text), refit=True))
+    stack = stack_for(from_text).add("m", Model(Scaled(from_text), refit=True))
     stack.run(keep_models=True)
     set_scale(2)
     assert_allclose(stack.predict(X_test), X_test["a"])  # Only the fit read it.

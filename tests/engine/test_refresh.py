@@ -107,8 +107,8 @@ def test_a_refit_that_disagrees_is_reported_and_the_old_fit_is_kept(capsys):
         return stack_for().add("m", Unseeded()).add("steady", Ridge()).add_level([Average()])
 
     first, kept = make().run(), make().run(keep_models=True)
-    y_pred = capsys.readouterr().err
-    assert (y_pred.count("they disagree"), "'m'" in y_pred, "steady" in y_pred) == (1, True, False)
+    output = capsys.readouterr().err
+    assert (output.count("they disagree"), "'m'" in output, "steady" in output) == (1, True, False)
     assert "disagree" in kept.leaderboard().loc["m", "note"]
     for stack in (kept, make().run()):
         for name in first:

@@ -46,9 +46,9 @@ def test_a_member_that_would_overrun_is_stopped_and_a_rerun_carries_on(n_jobs, c
     Path("stuck").touch()
     stack.run(time_limit=6)
     assert sources(stack) == {"first": "cached", "mean": "fitted"}
-    y_pred = capsys.readouterr().err
-    assert "no time for stuck" in y_pred
-    assert "leaving out named" in y_pred
+    output = capsys.readouterr().err
+    assert "no time for stuck" in output
+    assert "leaving out named" in output
     with pytest.raises(KstackError, match="no time for 'stuck'"):
         stack["stuck"]
     Path("stuck").unlink()

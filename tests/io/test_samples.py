@@ -93,8 +93,8 @@ def test_which_copy_of_a_table_is_read_is_said(capsys):
     TRAIN.to_parquet("train.parquet")
     os.utime("train.parquet", (0, 0))
     assert Stack.from_folder(".").dataset.n_rows == 120
-    y_pred = "Reading train.parquet, and not train.csv. train.csv was changed later."
-    assert y_pred in capsys.readouterr().err
+    output = "Reading train.parquet, and not train.csv. train.csv was changed later."
+    assert output in capsys.readouterr().err
 
 
 FRAUD = TRAIN.assign(y=np.where(TRAIN["x"] + rng.randn(120) / 2 > 0, "fraud", "legit"))

@@ -217,10 +217,10 @@ def test_a_folders_copies_of_live_members_and_its_upper_levels_are_skipped(capsy
     assert list(stack.add_predictions("team")) == ["m", "top"]
     fresh = stack_for().add_level({"renamed": LogisticRegression()}).add_predictions("team").run()
     assert list(fresh) == ["renamed"]
-    y_pred = capsys.readouterr().err
-    assert "made on a higher level" in y_pred
-    assert "duplicate of 'm'" in y_pred
-    assert "duplicate of 'renamed'" in y_pred
+    output = capsys.readouterr().err
+    assert "made on a higher level" in output
+    assert "duplicate of 'm'" in output
+    assert "duplicate of 'renamed'" in output
 
 
 def test_a_cell_run_twice_keeps_the_levels_imports():

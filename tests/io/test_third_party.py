@@ -237,9 +237,9 @@ def test_unrelated_files_in_a_folder_are_skipped_with_a_notice(capsys):
         np.save(f"team/{name}.npy", values)
     Path("team/model.pkl").write_bytes(b"")
     assert list(stack.add_predictions("team")) == ["x"]
-    y_pred = capsys.readouterr().err
-    assert "test_alone.npy: no out-of-fold file" in y_pred
-    assert "model.pkl, y.npy: not named as predictions" in y_pred
+    output = capsys.readouterr().err
+    assert "test_alone.npy: no out-of-fold file" in output
+    assert "model.pkl, y.npy: not named as predictions" in output
 
 
 @pytest.mark.parametrize("name", ["oof.pkl", "oof.pkl.gz", "oof.npy", "oof_array.npy", "oof.npz"])
