@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kstack.engine.results import Results
     from kstack.estimators import StackingClassifier, StackingRegressor
     from kstack.exceptions import KstackError
+    from kstack.members.function import Fold
     from kstack.members.model import Model
     from kstack.report.majority import majority_vote_error, plot_majority_vote_error
     from kstack.scoring.metrics import Metric
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Average",
     "BestWeights",
+    "Fold",
     "KstackError",
     "Linear",
     "Metric",
@@ -41,6 +43,7 @@ __all__ = [
 _HOMES = {
     "Average": "combiners.average",
     "BestWeights": "combiners.weights",
+    "Fold": "members.function",
     "KstackError": "exceptions",
     "Linear": "combiners.linear",
     "Metric": "scoring.metrics",

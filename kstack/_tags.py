@@ -2,7 +2,7 @@
 
 Cache keys and saved stacks go by this table, and never by where the code lives. After moving or
 renaming something in it, change its ``location``. After renaming one of its attributes, add that
-to ``renamed``. Nothing else in a row may ever change.
+to ``renamed``, and after adding one, to ``added``. Nothing else in a row may ever change.
 """
 
 from collections.abc import Mapping
@@ -22,6 +22,8 @@ class Tag:
     first_location: str = ""
     #: Today's name for each attribute that had another in 0.1.0. Cache keys hash the first names.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    #: The attributes that 0.1.0 lacked. Cache keys leave out those that have their default.
+    added: tuple[str, ...] = ()
 
     def resolve(self) -> Any:
         """The class or function itself."""
@@ -35,13 +37,22 @@ TAGS = (
     # Public names, which the user's own code may refer to.
     Tag("stack", "stack:Stack", "stack:Stack"),
     Tag("load", "stack:load", "stack:load"),
-    Tag("model", "members.model:Model", "models.model:Model"),
+    Tag(
+        "model",
+        "members.model:Model",
+        "models.model:Model",
+        added=(
+            *("kind", "encode", "train_on", "target", "offset", "multi_output"),
+            *("pseudo_labels", "pseudo_weight", "pseudo_confidence", "allow_test_rows"),
+        ),
+    ),
+    Tag("fold", "members.function:Fold"),
     Tag("error", "exceptions:KstackError", "messages:KstackError"),
     Tag("predictions", "scoring.predictions:Predictions", "problem.predictions:Predictions"),
     Tag("stacking classifier", "estimators:StackingClassifier", "estimators:StackingClassifier"),
     Tag("stacking regressor", "estimators:StackingRegressor", "estimators:StackingRegressor"),
     # Data and metrics.
-    Tag("target", "data.target:Target", "problem.target:Target"),
+    Tag("target", "data.target:Target", "problem.target:Target", added=("labelled",)),
     Tag("folds", "data.folds:Folds", "problem.folds:Folds"),
     Tag("packed folds", "data.folds:PackedFolds", "problem.folds:PackedFolds"),
     Tag("column types", "data.column_types:ColumnTypes"),
@@ -51,7 +62,7 @@ TAGS = (
     Tag("id parts", "data.dataset:IdParts"),
     Tag("shift", "data.shift:Shift"),
     Tag("metric", "scoring.metrics:Metric", "problem.metrics:Metric"),
-    Tag("scoring", "scoring.metrics:Scoring", "problem.metrics:Scoring"),
+    Tag("scoring", "scoring.metrics:Scoring", "problem.metrics:Scoring", added=("reads", "data")),
     Tag("find metric", "scoring.metrics:find_metric", "problem.metrics:find_metric"),
     Tag(
         "metric formula",
@@ -84,7 +95,14 @@ TAGS = (
         "problem.imported:Imported",
         {"swept_up": "from_glob"},
     ),
-    Tag("estimator spec", "members.estimator:EstimatorSpec", "models.fitting:Recipe"),
+    Tag(
+        "estimator spec",
+        "members.estimator:EstimatorSpec",
+        "models.fitting:Recipe",
+        added=("encode", "train_on", "kind", "metric"),
+    ),
+    Tag("fitted function", "members.function:FittedFunction"),
+    Tag("skorch wrapper", "members.skorch:SkorchWrapper"),
     Tag("stacked estimator", "estimators:StackedEstimator", "models.plain:Call"),
     Tag("fitted combiner", "members.combiner:FittedCombiner", "combiners.job:_Fitted"),
     Tag(

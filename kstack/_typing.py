@@ -53,13 +53,29 @@ FitInfo: TypeAlias = dict[str, Any]
 TaskType: TypeAlias = Literal["binary", "multiclass", "regression"]
 #: What the numbers of a prediction are.
 Kind: TypeAlias = Literal["probability", "margin", "rank", "label", "value"]
+#: The function that turns a model's predictions into the margins that it adds up.
+Link: TypeAlias = Literal["identity", "log", "logit"]
+#: How text and categories reach a member.
+Encoding: TypeAlias = Literal["category", "ordinal", "onehot", "none"]
 #: What a metric scores. "order" is any score that ranks rows; "top" is the K likeliest classes.
 Need: TypeAlias = Literal["probability", "order", "top", "label", "value"]
 
 
 class Subset(NamedTuple):
-    """Some rows of a table, with their target and their weights."""
+    """Some rows of a table, with their target and whatever else a fit needs for each row."""
 
     X: Table
     y: Array
     weights: Array | None
+    #: The predictions that the fit adds to.
+    offset: Array | None = None
+    groups: Rows | None = None
+    meta: Table | None = None
+
+
+class Batch(NamedTuple):
+    """Some rows to predict."""
+
+    X: Table
+    offset: Array | None = None
+    meta: Table | None = None

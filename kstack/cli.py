@@ -65,6 +65,9 @@ def main() -> None:
 @click.option(
     "--time", "time_column", metavar="COLUMN", help="A column by which folds run forward."
 )
+@click.option(
+    "--meta", metavar="COLUMN", multiple=True, help="A column for the metric, and not a feature."
+)
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of 1,234.")
 @click.option(
     "--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="The order in 01/02/24."

@@ -39,7 +39,7 @@ from kstack.engine.runner import LongestFirst, Progress, Resources
 from kstack.engine.tasks import MemberTasks, RunContext, thread_pools
 from kstack.exceptions import KstackError
 from kstack.members import introspection
-from kstack.members.base import Fold, FoldResult, Prepared
+from kstack.members.base import FoldContext, FoldResult, Prepared
 from kstack.members.boosters import Booster
 from kstack.members.introspection import clone, iter_boosters, iter_estimators, package_of
 
@@ -146,9 +146,7 @@ class _EngineStacking(stacking_base()):  # type: ignore[misc]
                 runner.store.record_run(member, None, context.digests)
         for task, failure in runner.failures.values():
             if failure.traceback:  # Callers catch the estimator's own exception, so raise it here.
-                task.prepared.fit(
-                    Fold(source=task.prepared, train=task.train, valid=task.valid, index=task.index)
-                )
+                task.prepared.fit(FoldContext(train=task.train, valid=task.valid, index=task.index))
             raise KstackError(f"Estimator {task.name!r} failed: {failure.cause}")
         fits = [[runner.results[task.key] for task in member.tasks] for member in members]
         for spec, results in zip(specs, fits, strict=True):
@@ -314,7 +312,7 @@ class PreparedStackedEstimator(Prepared):
     def sets_global_threads(self) -> bool:
         return bool(introspection.global_threads(self.spec.estimator))
 
-    def fit(self, fold: Fold) -> FoldResult:
+    def fit(self, fold: FoldContext) -> FoldResult:
         estimator, y, empty = clone(self.spec.estimator), self.target.y, np.empty(0)
         fit_params = {} if self.weights is None else {"sample_weight": self.weights}
         with (

@@ -63,7 +63,7 @@ from kstack.members.model import Model
 from kstack.messages import count, notice, some
 from kstack.report.html import in_notebook
 from kstack.report.leaderboard import leaderboard
-from kstack.report.tables import classification_report, correlations
+from kstack.report.tables import classification_report, correlations, target_number
 from kstack.scoring.metrics import Metric
 from kstack.scoring.predictions import Predictions
 from kstack.tuning.history import TuningHistory
@@ -82,7 +82,7 @@ class Stack:
     train, test : DataFrame, path of a CSV or Parquet file, array or sparse matrix
     target : column name, list of names, or array
         Several binary or several numeric targets are each fitted and combined on their own,
-        and the score is their mean.
+        and the score is their mean. Each is fitted and scored on the rows that have its label.
     id : column name, or a pair of arrays (train ids, test ids), optional
     metric : str or Metric, optional
         By default "auc", "logloss" or "rmse", by task. It decides what a submission holds.
@@ -100,6 +100,11 @@ class Stack:
         Shuffles the folds, and seeds each estimator that has no seed of its own.
     groups, sample_weight : column name or array, optional
         Like the target, the id and the fold column, a column named here is never a feature.
+    meta : list of column names, optional
+        Columns that are kept beside the features, for metrics, functions and ``Model(target=)``.
+        One that the test table lacks is never shown for a row that is being predicted.
+    target_weights : dict, optional
+        What each of several targets counts for in the score, by name.
     time : column name or array, optional
         Dates or numbers by which the folds run forward, in any row order. It stays a feature.
     decimal : {".", ","}, optional
@@ -143,6 +148,8 @@ class Stack:
         groups: ColumnOption | None = None,
         time: ColumnOption | None = None,
         sample_weight: ColumnOption | None = None,
+        meta: Collection[Hashable] = (),
+        target_weights: Mapping[str, float] | None = None,
         decimal: Literal[".", ","] | None = None,
         date_order: Literal["dmy", "mdy", "ymd"] | None = None,
         keep_raw: Collection[Hashable] = (),
@@ -165,6 +172,8 @@ class Stack:
             groups=groups,
             time=time,
             sample_weight=sample_weight,
+            meta=meta,
+            target_weights=target_weights,
         )
         definition = Definition(dataset, folds_from(cv, dataset, seed), seed)
         files = absolute_paths([train, test, cv if names_a_file(cv) else None])
@@ -217,12 +226,14 @@ class Stack:
         inputs: Sequence[str] | None = None,
         passthrough: bool = False,
         cv: CrossValidation | None = None,
+        nested: bool | None = None,
+        all_targets: bool = False,
     ) -> Self:
         """Add a level on top.
 
         Parameters
         ----------
-        models : dict or list of estimators, `Model`s and combiners
+        models : dict or list of estimators, functions of a `Fold`, `Model`s and combiners
         level : int, optional
             The level to replace. A level with exactly the same names is replaced unasked, so
             a notebook cell can be run twice.
@@ -232,6 +243,12 @@ class Stack:
             Whether its estimators also see the original features.
         cv : optional
             Its own folds, in any form that `Stack` takes.
+        nested : bool, optional
+            Whether each fold learns from lower models that were fitted without its validation
+            rows, which takes further fits. By default, if a member sees the features or has an
+            offset or pseudo-labels, since it could otherwise decode those rows' labels.
+        all_targets : bool, default=False
+            Whether its estimators see the predictions for every target, and not only their own.
         """
         levels, members, dataset = self._levels, as_members(models), self.dataset
         number = self._level_with(members) if level is None else level
@@ -240,7 +257,8 @@ class Stack:
         if cv is not None:
             cv = int(cv) if isinstance(cv, Integral) else folds_from(cv, dataset, self._seed)
         names = None if inputs is None else _as_names(inputs)
-        changed = levels.with_level_keeping_imports(number, Level(members, names, passthrough, cv))
+        new = Level(members, names, passthrough, cv, nested, all_targets)
+        changed = levels.with_level_keeping_imports(number, new)
         changed.seen_by(number)
         replaced = levels[number].members if number <= len(levels) else {}
         verb = "Replaced" if number <= len(levels) else "Added"
@@ -490,8 +508,11 @@ class Stack:
 
         return Plots(lambda: self._results)
 
-    def features(self, level: int) -> tuple[Table, Table | None]:
-        """The training and test tables that a level sees, or that a new top level would."""
+    def features(self, level: int, *, target: Hashable | None = None) -> tuple[Table, Table | None]:
+        """The training and test tables that a level sees, or that a new top level would.
+
+        With several targets, they are those for ``target``, and by default for the first.
+        """
         levels = self._results.levels
         if level == len(levels) + 1:
             levels = levels.with_level(level, Level({}))
@@ -500,9 +521,14 @@ class Stack:
             self.dataset.require_features()
         fill_test_predictions(self._results, seen, self._resources.cores)
         below = list(self._results.select(seen).values()) if level > 1 else []
-        data = LevelData(self.dataset, self.folds, below, passthrough)
-        X_test = None if data.test is None else data.test.table(None).copy()
-        return data.train.table(None).copy(), X_test
+        data = LevelData(self.dataset, self.folds, below, passthrough, levels[level].all_targets)
+        if target is None:
+            target = self.dataset.targets[0].name
+            if below and len(self.dataset.targets) > 1 and not data.all_targets:
+                notice(f"Each target has its own table. This is that of {target!r}; pass target=.")
+        number = target_number(self.dataset, target)
+        X_test = None if data.test is None else data.test.table(number).copy()
+        return data.train.table(number).copy(), X_test
 
     # Predicting new rows.
 

@@ -5,6 +5,7 @@
 
 import pickle
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +79,11 @@ def make_stack(case, cache=None, small=False):
     stack.add_level(members)
     combiners = [Average(), BestWeights(), Linear(), Shrunk()]
     stack.add_level([*combiners, Average(how="median") if regression else Vote()])
-    return stack.add_level({"top": linear()}, inputs=["average", "lgbm"], passthrough=True)
+    # 0.1.0 had no nesting, and so no option against it.
+    as_released = {"nested": False} if "nested" in signature(stack.add_level).parameters else {}
+    return stack.add_level(
+        {"top": linear()}, inputs=["average", "lgbm"], passthrough=True, **as_released
+    )
 
 
 def tune(stack, n_trials):

@@ -64,7 +64,7 @@ def test_in_a_notebook_an_edited_cell_refits_only_its_member_under_a_progress_ba
 
 
 LAYERS = [
-    {"exceptions", "messages", "version", "_compat", "_tags", "_typing"},
+    {"exceptions", "messages", "version", "_compat", "_pickling", "_tags", "_typing"},
     {"data", "scoring"},
     {"combiners"},
     {"members"},

@@ -20,7 +20,7 @@ def stack():
     X.assign(id=range(120), y=y).to_csv("train.csv", index=False)
     X_test.assign(id=range(30)).to_csv("test.csv", index=False)
     X_test.assign(id=range(30), y=0.5)[["id", "y"]].to_csv("sample_submission.csv", index=False)
-    X_test.to_csv("extra.csv", index=False)
+    (X_test + 1).to_csv("extra.csv", index=False)
     X["a"].rank(pct=True).to_csv("oof_x.csv", index=False)
     X_test["a"].rank(pct=True).to_csv("submission_x.csv", index=False)
     stack = Stack.from_folder(".", cache=None, n_jobs=1, verbose=False)

@@ -82,13 +82,15 @@ def test_several_targets_are_each_stacked_on_their_own(task):
             mean_squared_error(column, oof) ** 0.5 if regression else roc_auc_score(column, oof)
         )
     assert stack["top"].score == pytest.approx(np.mean(scores))
-    assert list(stack.features(2)[0]) == ["base_p", "base_q"]
+    assert list(stack.features(2)[0]) == ["base"]
 
 
-def test_three_levels_with_inputs_and_passthrough_equal_nested_loops():
+def test_three_levels_with_inputs_and_passthrough_equal_plain_loops():
     X, y, X_test = numeric("regression")
     stack = quiet_stack(X, X_test, target=y)
-    stack.add_level({"r": Ridge(), "s": Ridge(50)}).add_level({"mid": Ridge(3)}, passthrough=True)
+    stack.add_level({"r": Ridge(), "s": Ridge(50)}).add_level(
+        {"mid": Ridge(3)}, passthrough=True, nested=False
+    )
     stack.add_level({"top": LinearRegression()}, inputs=["s", "mid"]).run()
 
     splits = default_splits("regression", X, y)
@@ -305,7 +307,7 @@ def test_the_users_objects_are_neither_changed_nor_shared():
     [
         (Average(), "margins of svm cannot be averaged.*CalibratedClassifierCV"),
         (Model(Ridge(), features=["svn"]), "Did you mean 'svm'"),
-        (Model(Ridge(), early_stopping=5), "early_stopping= is for XGBoost"),
+        (Model(Ridge(), early_stopping=5), "early_stopping= is for generators"),
     ],
 )
 def test_a_mistake_on_an_upper_level_shows_before_any_fit(top, message):

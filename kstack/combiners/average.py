@@ -144,9 +144,17 @@ class Average(_GivenWeights):
         kinds = [AVERAGES_AS[kind] for kind in context.kinds]
         uncalibrated = next((kind for kind in kinds if kind in ("margin", "rank")), None)
         if self.how == "rank":
-            in_stack = metric is not None
-            if in_stack and context.target.task == "regression":
-                raise KstackError("A mean of ranks is not on the target's scale. Use how='mean'.")
+            if metric and metric.needs != "order" and context.target.task == "regression":
+                raise KstackError(
+                    f"A mean of ranks is not on the target's scale, which {metric.name} needs. "
+                    "Use how='mean'."
+                )
+        elif uncalibrated and context.target.task == "regression" and len(set(kinds)) > 1:
+            which = [name for name, kind in zip(names, kinds, strict=True) if kind == uncalibrated]
+            raise KstackError(
+                f"The {uncalibrated}s of {some(which)} are not on the target's scale. Use "
+                "BestWeights() or Linear(), or under a metric of order, Average(how='rank')."
+            )
         elif uncalibrated and (len(set(kinds)) > 1 or self.how == "geometric"):
             which = [name for name, kind in zip(names, kinds, strict=True) if kind == uncalibrated]
             raise KstackError(

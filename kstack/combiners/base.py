@@ -7,7 +7,7 @@ In a stack, `Combiner.for_level` sets up a copy, and each fold calls `Combiner.f
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from kstack._typing import Array, Kind, Rows
+from kstack._typing import Array, Kind, Rows, Table
 from kstack.data.target import Target, make_target
 from kstack.data.validation import check_weights
 from kstack.exceptions import KstackError
@@ -44,8 +44,10 @@ class MemberArrays:
 
     arrays: Sequence[Array]
     rows: Rows | None = None
-    #: Whether to read them on the log1p scale.
-    log: bool = False
+    #: The members to read on the log1p scale.
+    log: Collection[int] = ()
+    #: What the metric reads of each row, such as its query.
+    metric_data: Table | None = None
 
     @classmethod
     def of(cls, members: Sequence[ArrayLike]) -> "MemberArrays":
@@ -94,11 +96,11 @@ class MemberArrays:
         """One member's predictions."""
         array = self.arrays[number]
         values = array[part] if self.rows is None else array.take(self.rows[part], axis=0)
-        return to_log(values) if self.log else values
+        return to_log(values) if number in self.log else values
 
     def take(self, rows: Rows) -> "MemberArrays":
         """Some of the rows, without copying them."""
-        return MemberArrays(self.arrays, rows if self.rows is None else self.rows[rows], self.log)
+        return replace(self, rows=rows if self.rows is None else self.rows[rows])
 
     def blocks(
         self, dtype: type[np.floating] = np.float64, minus: Array | None = None
@@ -227,17 +229,20 @@ class Combiner(BaseEstimator, ABC):  # type: ignore[misc]
 
     def fit_arrays(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> None:
         """Fit on input that has been checked, with classes as codes."""
-        log = self.context_.log
-        self.learn(replace(members, log=log), np.log1p(y) if log else y, sample_weight)
+        self.learn(self._scaled(members), np.log1p(y) if self.context_.log else y, sample_weight)
 
     def predict_arrays(self, members: MemberArrays) -> Array:
         """Predict from input that has been checked."""
-        combined = self.combine(replace(members, log=self.context_.log))
+        combined = self.combine(self._scaled(members))
         return np.expm1(combined) if self.context_.log else combined
 
     def version_names(self) -> list[str]:
         """The entries of `kstack.members.base.VERSIONS` that its fits depend on."""
         return ["combiners"]
+
+    def metric_to_fit(self) -> Scoring | None:
+        """The metric that `learn` calls, if it calls one."""
+        return None
 
     def output(self) -> tuple[Kind, float]:
         """The kind and threshold of what it predicts."""
@@ -290,6 +295,13 @@ class Combiner(BaseEstimator, ABC):  # type: ignore[misc]
             need = f"{expected[0]} columns" if expected else "one number a row (the positive class)"
             raise KstackError(f"Each member has shape {members.shape}, and y calls for {need}.")
         return target
+
+    def _scaled(self, members: MemberArrays) -> MemberArrays:
+        """The members, with any values to be read on the scale where they are combined."""
+        if not self.context_.log:
+            return members
+        kinds = self.context_.kinds
+        return replace(members, log={k for k, kind in enumerate(kinds) if kind == "value"})
 
     def _reset(self) -> None:
         """Get ready for a new fit: check the parameters, and drop the fitted attributes."""

@@ -13,6 +13,7 @@ from kstack.combiners.average import as_probabilities
 from kstack.combiners.base import Combiner, CombinerContext, MemberArrays, covariance_with_target
 from kstack.combiners.linear import Linear
 from kstack.combiners.solvers import minimise_blend, minimise_quadratic
+from kstack.data.tables import take_optional
 from kstack.data.target import Target
 from kstack.exceptions import KstackError
 from kstack.scoring.metrics import Metric, Scoring, find_metric, suit_metric
@@ -26,6 +27,7 @@ _SQUARED_ERRORS = (
     "r2",
     "neg_mean_squared_error",
     "neg_root_mean_squared_error",
+    "brier",
     "neg_brier_score",
 )
 _LOG_LOSSES = ("logloss", "neg_log_loss")
@@ -37,9 +39,10 @@ _MIN_PROBABILITY = 1e-15
 class BestWeights(Combiner):
     """The weighted mean whose weights optimise a metric.
 
-    Squared error, absolute error and log loss are solved exactly. The other built-in metrics move
-    in steps, so their best weights on the training rows are mostly noise; for them it takes the
-    best of a few solutions to smooth surrogate losses. Any other metric is then hill-climbed.
+    Squared error, absolute error and log loss are solved exactly. The built-in metrics of order and
+    of labels move in steps, so their best weights on the training rows are mostly noise; for them
+    it takes the best of a few solutions to smooth surrogate losses. Any other metric is then
+    hill-climbed.
 
     Parameters
     ----------
@@ -70,6 +73,9 @@ class BestWeights(Combiner):
             entries.append("decisions among many classes")
         return entries
 
+    def metric_to_fit(self) -> Scoring:
+        return self.scoring_
+
     def learn(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> None:
         if sample_weight is not None and self.metric is not None:
             self.scoring_ = find_metric(self.metric, weighted=True)
@@ -81,7 +87,7 @@ class BestWeights(Combiner):
         members, metric, negative = self._calibrated(members), self.scoring_, self.negative
         # The user's function may have the name of a built-in metric, and be something else.
         name = None if metric.labelled else metric.name
-        if name in _SQUARED_ERRORS or (name and metric.log):
+        if (name in _SQUARED_ERRORS and len(members.shape) == 1) or (name and metric.log):
             self.weights_ = _least_squares(members, y, sample_weight, negative)
         elif name in ABSOLUTE_ERRORS:
             self.weights_ = _least_absolute_error(members, y, sample_weight, negative)
@@ -109,12 +115,16 @@ class BestWeights(Combiner):
     def _prepare(
         self, context: CombinerContext, names: Sequence[str], metric: Scoring | None
     ) -> None:
-        task = context.target.task
+        task, in_stack = context.target.task, metric is not None
         default = "rmse" if task == "regression" else "logloss"
         metric = self._given_metric() or metric or find_metric(default)
         lacks_labels = metric.needs == "label" and context.target.classes is None
         if task not in metric.tasks or lacks_labels:
             raise KstackError(f"The metric {metric.name!r} cannot score this {task} target.")
+        if metric.reads and not in_stack:
+            raise KstackError(
+                f"{metric.name} reads a stack's {metric.reads}, so use it in a stack."
+            )
         self.scoring_ = metric
         self.context_ = replace(context, log=metric.log)
 
@@ -126,7 +136,7 @@ class BestWeights(Combiner):
         return as_probabilities(np.clip(blended, 1e-6, 1 - 1e-6))
 
     def _calibrated(self, members: MemberArrays) -> MemberArrays:
-        """The members, with probabilities in place of any margins and ranks."""
+        """The members, with probabilities or values in place of any margins and ranks."""
         if not self.calibrations_:
             return members
         arrays = list(members.arrays)
@@ -135,17 +145,19 @@ class BestWeights(Combiner):
             probabilities = model.combine(MemberArrays([arrays[number]], members.rows))
             arrays[number] = np.zeros(arrays[number].shape, members.dtype)
             arrays[number][rows] = probabilities
-        return MemberArrays(arrays, members.rows)
+        return replace(members, arrays=arrays)
 
     def _search(self, members: MemberArrays, y: Array, sample_weight: Array | None) -> Array:
         """The weights for a metric that has no exact solver."""
         metric, target = self.scoring_, self.context_.target
         kind, threshold = self.output()
         candidates = self._candidates(members, y, sample_weight)
-        if metric.built_in and len(y) > _MAX_ROWS_TO_CHOOSE:
+        if not self._climbs and metric.reads != "groups" and len(y) > _MAX_ROWS_TO_CHOOSE:
             rows = np.linspace(0, len(y) - 1, _MAX_ROWS_TO_CHOOSE).astype(np.intp)
             members, y = members.take(rows), y[rows]
             sample_weight = None if sample_weight is None else sample_weight[rows]
+        if members.rows is not None:
+            metric = metric.on(take_optional(members.metric_data, members.rows))
         if metric.needs == "label":
             first = self._clipped(members.weighted_sum(candidates[0]))
             decision = fit_decision(first, y, sample_weight, target, metric, kind, threshold)
@@ -157,7 +169,12 @@ class BestWeights(Combiner):
             return metric.gain(target, y, y_pred, sample_weight)
 
         best = max(candidates, key=lambda weights: gain(members.weighted_sum(weights)))
-        return best if metric.built_in else _hill_climb(members, best, gain, self.negative)
+        return _hill_climb(members, best, gain, self.negative) if self._climbs else best
+
+    @property
+    def _climbs(self) -> bool:
+        """Whether the weights are hill-climbed. Under a stepwise metric, that would fit noise."""
+        return not self.scoring_.built_in or self.scoring_.needs in ("value", "probability")
 
     def _candidates(
         self, members: MemberArrays, y: Array, sample_weight: Array | None
@@ -173,7 +190,7 @@ class BestWeights(Combiner):
             if correlated is not None:
                 candidates.append(correlated)
         singles = np.eye(len(members))
-        if self.scoring_.built_in:
+        if not self._climbs:
             return [*candidates, singles[first.argmax()]]
         # The surrogates may not follow this metric at all, so any member may be the best.
         return [*candidates, *singles]
@@ -186,7 +203,7 @@ def calibration(
     sample_weight: Array | None,
     context: CombinerContext,
 ) -> Linear:
-    """A logistic regression that turns one member's margins or ranks into probabilities."""
+    """A linear model that turns one member's margins or ranks into probabilities or values."""
     model = Linear(penalty=1.0)
     model.context_ = replace(context, kinds=[context.kinds[number]], thresholds=[0.5])
     model.learn(MemberArrays([members.arrays[number]], members.rows), y, sample_weight)

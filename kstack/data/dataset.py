@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from kstack._typing import Array, Rows, Table, TaskType
 from kstack.data.column_types import ColumnTypes, Dates, Numbers
-from kstack.data.ids import TEXT_KINDS, as_text, check_ids, locate, text_of
+from kstack.data.ids import TEXT_KINDS, as_text, check_ids, holds_strings, locate, text_of
 from kstack.data.readers import match_columns
 from kstack.data.shift import Shift, time_ranks, unusable_columns
 from kstack.data.tables import (
@@ -22,12 +22,13 @@ from kstack.data.tables import (
     names_in,
     parsing_like,
     take,
+    take_optional,
     with_types,
     without,
 )
 from kstack.data.target import Target
 from kstack.exceptions import KstackError
-from kstack.messages import count, notice, some
+from kstack.messages import count, notice, some, suggest
 from kstack.scoring.metrics import Scoring
 
 _ID_SEPARATORS = "_|/:- ."
@@ -117,7 +118,7 @@ class Dataset:
     groups: Rows | None
     group_names: pd.Index | None
     weights: Array | None
-    #: The target, id, group, weight and fold columns, which are never features.
+    #: The target, id, group, weight, meta and fold columns, which are never features.
     reserved: tuple[Hashable, ...]
     #: False in a loaded stack, whose ``X`` holds only a few example rows.
     has_features: bool = True
@@ -132,6 +133,11 @@ class Dataset:
     test_keys: pd.DataFrame | None = None
     #: Whether the user has named the positive class, so that no column's name overrides it.
     has_pos_label: bool = False
+    #: The columns that are kept beside the features, and those of them that the test rows have.
+    meta: pd.DataFrame | None = None
+    meta_test: pd.DataFrame | None = None
+    #: What each target counts for in the score, if they are not equal.
+    target_weights: Array | None = None
 
     def __str__(self) -> str:
         return self.describe()
@@ -181,6 +187,37 @@ class Dataset:
         return sum(target.n_outputs for target in self.targets)
 
     @cached_property
+    def labelled_rows(self) -> Rows:
+        """The rows that have a label for any target."""
+        masks = [target.labelled for target in self.targets if target.labelled is not None]
+        if len(masks) < len(self.targets):
+            return np.arange(self.n_rows)
+        return np.flatnonzero(np.any(masks, axis=0))
+
+    @cached_property
+    def predictor_meta(self) -> pd.DataFrame | None:
+        """The training rows' ``meta``, less the columns that the test rows lack."""
+        if self.meta is None or self.meta_test is None:
+            return self.meta
+        return self.meta[self.meta_test.columns]
+
+    @cached_property
+    def training_table(self) -> Table:
+        """The features, followed by the ids, the ``meta`` columns and the targets."""
+        if not isinstance(self.X, pd.DataFrame):
+            return self.X
+        columns = {self.ids.name: pd.Series(self.ids)} if self.has_ids else {}
+        columns |= {} if self.meta is None else dict(self.meta.items())
+        for target in self.targets:
+            labels = target.y if target.classes is None else target.labels[target.codes(target.y)]
+            column = pd.Series(labels)
+            columns[target.name] = (
+                column if target.labelled is None else column.where(target.labelled)
+            )
+        others = {name: column for name, column in columns.items() if name not in self.X}
+        return pd.concat([self.X, pd.DataFrame(others)], axis=1)
+
+    @cached_property
     def times(self) -> Rows | None:
         """Each row's rank in time, from 0."""
         return None if self.time is None else time_ranks(self.time)
@@ -202,21 +239,83 @@ class Dataset:
         """Split predictions into one array for each target."""
         return [y_pred] if len(self.targets) == 1 else list(y_pred.T)
 
+    def from_targets(self, by_target: Sequence[Array]) -> Array:
+        """Join each target's predictions. A single number for each row goes in every column."""
+        joined = join_targets(by_target)
+        if joined.ndim == 1 and self.n_outputs > 1:
+            return np.repeat(joined[:, None], self.n_outputs, axis=1)
+        return joined
+
     def truth(self, rows: Rows) -> Array:
-        """What perfect predictions for some rows would be."""
-        columns = [target.y[rows] for target in self.targets]
-        if self.task == "multiclass":
-            return np.asarray(np.eye(len(self.targets[0].labels))[columns[0]])
-        return join_targets(columns).astype(float)
+        """What perfect predictions for some rows would be. A missing label gets their mean."""
+        columns = []
+        for target in self.targets:
+            y = target.y[rows]
+            values = np.eye(len(target.labels))[y] if self.task == "multiclass" else y.astype(float)
+            if target.labelled is not None and (known := target.labelled[rows]).any():
+                values[~known] = values[known].mean(axis=0)
+            columns.append(values)
+        return join_targets(columns)
 
     def score(self, y_pred: Array, rows: Rows) -> float:
-        """The metric on ``rows``, averaged over the targets. See `Scoring.measure`."""
-        weights = None if self.weights is None else self.weights[rows]
-        pairs = zip(self.targets, self.by_target(y_pred), strict=True)
-        scores = [
-            self.metric.measure(target, target.y[rows], values, weights) for target, values in pairs
-        ]
-        return float(np.mean(scores))
+        """The mean of `target_scores`, over the targets that have a label in ``rows``."""
+        weights = np.ones(len(self.targets)) if self.target_weights is None else self.target_weights
+        has_labels = [len(target.labelled_rows(rows)) > 0 for target in self.targets]
+        counted = (weights > 0) & has_labels
+        if not counted.any():
+            return np.nan
+        return float(
+            np.average(self.target_scores(y_pred, rows)[counted], weights=weights[counted])
+        )
+
+    def target_scores(self, y_pred: Array, rows: Rows) -> Array:
+        """The metric for each target, on its labelled ``rows``. See `Scoring.measure`."""
+        scores = np.full(len(self.targets), np.nan)
+        for number, values in enumerate(self.by_target(y_pred)):
+            target = self.targets[number]
+            if len(known := target.labelled_rows(rows)):
+                scores[number] = self.metric_on(known).measure(
+                    target,
+                    target.y[known],
+                    values[target.has_label(rows)],
+                    take_optional(self.weights, known),
+                )
+        return scores
+
+    @property
+    def metric_inputs(self) -> list[object]:
+        """What a score depends on, beyond the targets, the sample weights and the predictions."""
+        return [one for one in (self.data_for(self.metric), self.target_weights) if one is not None]
+
+    def metric_on(self, rows: Rows) -> Scoring:
+        """The metric, with whatever else it reads of some rows."""
+        return self.metric.on(take_optional(self.data_for(self.metric), rows))
+
+    def data_for(self, metric: Scoring) -> Table | None:
+        """What a metric ``reads`` of every training row."""
+        if metric.reads is None:
+            return None
+        if metric.reads == "groups":
+            if self.groups is None:
+                raise KstackError(
+                    f"{metric.name} is a mean over queries. Name them in groups= (--groups)."
+                )
+            return self.groups
+        if self.meta is None:
+            what = "an event column" if metric.reads == "events" else "meta columns"
+            raise KstackError(
+                f"The metric {metric.name!r} reads {what}. Pass meta=[...] (--meta) to the stack."
+            )
+        return self.meta if metric.reads == "meta" else self._events(metric.name.partition("@")[2])
+
+    def meta_column(self, name: Hashable, option: str) -> pd.Series:
+        """The ``meta`` column that an option names."""
+        if (column := column_named(self.meta, name)) is None:
+            hint = "" if self.meta is None else f" {suggest(name, self.meta.columns)}"
+            raise KstackError(
+                f"{option} names {name!r}, which is not in meta=[...]. Add it there.{hint}"
+            )
+        return column
 
     def uses_id_parts(self, features: Sequence[Hashable] | None) -> bool:
         """Whether a member's ``features`` name any part of the id."""
@@ -254,7 +353,8 @@ class Dataset:
     def with_test(self, source: object, where: str, *, for_submission: bool = False) -> "Dataset":
         """A copy with other test rows."""
         name = (self.ids if self.test_ids is None else self.test_ids).name
-        table = as_table(source, where, parsing_like(self.X, self.types, names_in(name)))
+        as_written = [*names_in(name), *(() if self.meta is None else self._text_meta)]
+        table = as_table(source, where, parsing_like(self.X, self.types, as_written))
         column = None if name is None else column_named(table, name)
         ids = None
         if column is not None:
@@ -264,7 +364,8 @@ class Dataset:
         features = align(without(table, self.reserved, self.X), self.X, self.types, where)
         keys = columns_as_written(table, features, self.targets) if for_submission else None
         self._report_unusable(features)
-        return replace(self, X_test=features, test_ids=ids, test_keys=keys)
+        meta = meta_of(table, self.predictor_meta, self.types, where)
+        return replace(self, X_test=features, test_ids=ids, test_keys=keys, meta_test=meta)
 
     def member_tables(self, train: object, test: object) -> tuple[Table, Table | None]:
         """Check the tables of ``Model(data=...)``, and align their rows with the stack's."""
@@ -277,6 +378,25 @@ class Dataset:
             X_test = self._member_table(test, X, self.test_ids, self.n_test, where)
         X, types = with_types(X, X_test, types, "Its training table")
         return X, None if X_test is None else align(X_test, X, types, where)
+
+    @property
+    def _text_meta(self) -> list[Hashable]:
+        assert self.meta is not None
+        return [name for name, column in self.meta.items() if holds_strings(column)]
+
+    def _events(self, name: str) -> Array:
+        """Whether each row's event was observed: by the column ``name``, or the only such one."""
+        assert self.meta is not None
+        columns = (
+            [self.meta_column(name, "The metric")] if name else [*map(self.meta.get, self.meta)]
+        )
+        flags = [column for column in columns if column is not None and column.isin([0, 1]).all()]
+        if len(flags) != 1:
+            raise KstackError(
+                "c_index needs one meta column that is 1 where the event was observed and 0 where "
+                f"the row is censored, and found {len(flags)}. Name it: metric='c_index@COLUMN'."
+            )
+        return flags[0].to_numpy(bool)
 
     def _append_id_parts(self, X: Table, ids: pd.Index | None) -> Table:
         assert self.id_parts is not None
@@ -320,6 +440,22 @@ class Dataset:
 def join_targets(by_target: Sequence[Array]) -> Array:
     """The reverse of `Dataset.by_target`."""
     return by_target[0] if len(by_target) == 1 else np.column_stack(by_target)
+
+
+def meta_of(
+    table: Table, like: pd.DataFrame | None, types: ColumnTypes, where: str
+) -> pd.DataFrame | None:
+    """Those of the ``meta`` columns ``like`` that a table has values for."""
+    if like is None:
+        return None
+    columns = {name: column_named(table, name) for name in like}
+    found = {
+        name: column.reset_index(drop=True)
+        for name, column in columns.items()
+        if column is not None and column.count()
+    }
+    frame = pd.DataFrame(found, pd.RangeIndex(table.shape[0]))
+    return pd.DataFrame(align(frame, like[list(found)], types, where))
 
 
 def columns_as_written(

@@ -83,6 +83,11 @@ class Folds:
         times = np.arange(self.n_rows) if self.times is None else self.times
         return all(times[train].max() <= times[valid].min() for train, valid in self.splits)
 
+    @property
+    def overlap(self) -> bool:
+        """Whether splits learn each other's validation rows. Forward splits do not."""
+        return len(self) > 1 and not self.forward
+
     def out_of_fold(self, by_split: Sequence[Array]) -> Array:
         """Each row's mean prediction over the splits that validate it, or NaN if none does."""
         total = np.zeros((self.n_rows, *by_split[0].shape[1:]))
@@ -162,7 +167,9 @@ class PackedFolds:
 def make_folds(cv: object, dataset: Dataset, seed: int) -> Folds:
     """The folds for what was passed as ``cv=``. A splitter is called once, here."""
     never_validated, times = None, dataset.times
-    rows = np.arange(dataset.n_rows) if times is None else times.argsort(kind="stable")
+    rows = dataset.labelled_rows
+    if times is not None:
+        rows = rows[times[rows].argsort(kind="stable")]
     splits: Sequence[Sequence[ArrayLike]]
     if cv is None or isinstance(cv, Integral):
         n_splits = _DEFAULT_SPLITS if cv is None else int(cv)
@@ -194,7 +201,7 @@ def make_folds(cv: object, dataset: Dataset, seed: int) -> Folds:
         raise KstackError("cv= gave no splits. If it is a generator, was it already used up?")
     checked = tuple(_check_split(split, number, dataset) for number, split in enumerate(splits))
     if isinstance(cv, Folds):  # It has checked the number of rows, and may know their times.
-        return cv
+        return replace(cv, splits=checked)
     return Folds(checked, dataset.n_rows, never_validated, times)
 
 
@@ -202,8 +209,9 @@ def holdout_folds(folds: Folds, dataset: Dataset, share: float) -> Folds:
     """The single split of a blending run. It depends on neither a seed nor the row order."""
     if not 0 < share < 1:
         raise KstackError(f"holdout={share!r} must be a share between 0 and 1, such as 0.1.")
-    all_rows = np.arange(dataset.n_rows)
-    rows = np.delete(all_rows, [] if folds.never_validated is None else folds.never_validated)
+    rows = dataset.labelled_rows
+    if folds.never_validated is not None:
+        rows = rows[~np.isin(rows, folds.never_validated)]
     if folds.forward:
         kept_together = folds.times if dataset.groups is None else dataset.groups
         holdout = first_share(folds.in_time_order(rows)[::-1], share, kept_together)
@@ -216,7 +224,7 @@ def holdout_folds(folds: Folds, dataset: Dataset, share: float) -> Folds:
         holdout = np.concatenate(
             [first_share(ranked[strata == k], share) for k in np.unique(strata)]
         )
-    train = np.delete(all_rows, holdout)
+    train = dataset.labelled_rows[~np.isin(dataset.labelled_rows, holdout)]
     if len(holdout) and folds.forward and folds.times is not None and dataset.groups is not None:
         train = _earlier_than(holdout, train, folds.times)
     if not len(holdout) or not len(train):
@@ -351,10 +359,12 @@ def _is_splitter(cv: object) -> TypeGuard[Splitter]:
 
 
 def _call_splitter(splitter: Splitter, dataset: Dataset, rows: Rows) -> list[Split]:
-    """Split ``rows``. The splitter sees their features if they are all of the rows."""
+    """Split ``rows``. The splitter sees their features if they are all that have labels."""
     X: Table = rows
-    if len(rows) == dataset.n_rows:
-        X = dataset.X if dataset.times is None else take(dataset.X, rows)
+    if len(rows) == dataset.n_rows and dataset.times is None:
+        X = dataset.X
+    elif len(rows) >= len(dataset.labelled_rows):
+        X = take(dataset.X, rows)
     y = join_targets([target.y[rows] for target in dataset.targets])
     groups = None if dataset.groups is None else dataset.groups[rows]
     try:
@@ -376,14 +386,15 @@ def _splits_from_column(
     column = column_named(dataset.fold_columns, given) if isinstance(given, str) else None
     if column is None:
         column = column_for(dataset.X, given if isinstance(given, str) else np.asarray(given), "cv")
-    if column.hasnans:
+    if column.iloc[dataset.labelled_rows].hasnans:
         raise KstackError(
             f"The fold column has missing values (rows {some(np.flatnonzero(column.isna()))}). "
             "Mark rows that are never validated with -1."
         )
     codes, _ = pd.factorize(column.mask(column.isin([-1, "-1"])), sort=True)
+    numbers = np.unique(codes[dataset.labelled_rows])
     splits = [
-        (np.flatnonzero(codes != k), np.flatnonzero(codes == k)) for k in range(max(codes) + 1)
+        (np.flatnonzero(codes != k), np.flatnonzero(codes == k)) for k in numbers[numbers >= 0]
     ]
     return splits, np.flatnonzero(codes < 0)
 
@@ -393,6 +404,10 @@ def _check_split(split: Sequence[ArrayLike], number: int, dataset: Dataset) -> S
     if len(split) != 2:
         raise KstackError(f"{where} is not a (training rows, validation rows) pair.")
     train, valid = (_row_positions(part, where, dataset.n_rows) for part in split)
+    if len(dataset.labelled_rows) < dataset.n_rows:
+        train, valid = (rows[np.isin(rows, dataset.labelled_rows)] for rows in (train, valid))
+        if not (len(train) and len(valid)):
+            raise KstackError(f"{where} has no labelled row on one side. Leave that split out.")
     seen = np.bincount(valid, minlength=dataset.n_rows)
     if seen.max() > 1:
         raise KstackError(f"{where} validates rows twice ({some(np.flatnonzero(seen > 1))}).")

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Collection, Hashable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from kstack._typing import Array, Rows, Table
+from kstack._typing import Array, Batch, Rows, Subset, Table
 from kstack.data.column_types import ColumnTypes
 from kstack.data.ids import TEXT_KINDS, holds_strings, text_of, texts_of
 from kstack.data.readers import Parsing, find_column, match_columns, read_table
@@ -138,6 +139,11 @@ def take(table: Table, rows: Rows) -> Table:
     return table[rows]
 
 
+def take_optional(table: Table | None, rows: Rows) -> Table | None:
+    """As `take`, for a table or an array that may be None."""
+    return None if table is None else take(table, rows)
+
+
 def subsample(values: Array, most: int = 50_000) -> Array:
     """At most ``most`` evenly spread rows, for a coarse comparison."""
     return values[:: max(1, -(-len(values) // most))]
@@ -167,6 +173,34 @@ def append_rows(table: Table, other: Table) -> Table:
     if sparse.issparse(table):
         return sparse.vstack([table, other], format="csr")
     return np.vstack([table, other])
+
+
+def concatenate_subsets(parts: Sequence[Subset]) -> Subset:
+    """The rows of several parts. Where only some have weights, the others' are 1."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    weights = [np.ones(len(part.y)) if part.weights is None else part.weights for part in parts]
+    offsets = [part.offset for part in parts if part.offset is not None]
+    groups = [part.groups for part in parts if part.groups is not None]
+    return Subset(
+        X=reduce(append_rows, [part.X for part in parts]),
+        y=np.concatenate([part.y for part in parts]),
+        weights=np.concatenate(weights) if any(p.weights is not None for p in parts) else None,
+        offset=np.concatenate(offsets) if offsets else None,
+        groups=np.concatenate(groups) if len(groups) == len(parts) else None,
+        meta=None if first.meta is None else reduce(append_rows, [part.meta for part in parts]),
+    )
+
+
+def take_subset(subset: Subset, rows: Rows) -> Subset:
+    """Some of a subset's rows."""
+    return Subset._make(take_optional(part, rows) for part in subset)
+
+
+def take_batch(batch: Batch, rows: Rows) -> Batch:
+    """Some of a batch's rows."""
+    return Batch._make(take_optional(part, rows) for part in batch)
 
 
 def append_columns(frame: pd.DataFrame, table: Table) -> Table:

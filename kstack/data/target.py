@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from kstack._typing import Array, Table, TaskType
+from kstack._typing import Array, Rows, Table, TaskType
 from kstack.data.amounts import Amounts, is_word_unit
 from kstack.data.column_types import is_missing_marker
 from kstack.data.ids import as_text, text_of, texts_of
@@ -23,6 +23,8 @@ _MAX_CLASSES = 20
 ORDINAL_TASKS: tuple[TaskType, ...] = ("regression", "binary", "multiclass")
 #: The tasks of a metric that scores amounts as well as classes, as gini does.
 RANKING_TASKS: tuple[TaskType, ...] = ("binary", "regression", "multiclass")
+#: The tasks of a metric that scores only the order of the rows, as ndcg does.
+ORDER_TASKS: tuple[TaskType, ...] = ("binary", "regression")
 _PROBABILITY_WORDS = "p|pr|prob|proba|probability|pred|predicted|prediction|score|likelihood"
 #: Words that may stand beside a label in a column's name, and leave its meaning as it is.
 _NEUTRAL_WORDS = f"{_PROBABILITY_WORDS}|is|has|was|of|flag|label|target|class|indicator|y"
@@ -40,13 +42,16 @@ class Target:
 
     ``y`` holds values for regression, and otherwise positions in ``classes``, the user's labels.
     They are sorted, unless the positive class or an ordered category says otherwise. A regression
-    target has ``classes`` only where it is scored as ordered labels.
+    target has ``classes`` only where it is scored as ordered labels. For a fit on all the targets
+    at once, ``y`` has a column for each.
     """
 
     name: str
     task: TaskType
     y: Array
     classes: Array | None
+    #: Which rows have a label, if some have none. For those, ``y`` holds an arbitrary one.
+    labelled: Array | None = None
 
     @property
     def labels(self) -> Array:
@@ -57,6 +62,8 @@ class Target:
     @property
     def n_outputs(self) -> int:
         """How many numbers a prediction has: one for each of three or more classes, or else one."""
+        if self.y.ndim == 2:
+            return int(self.y.shape[1])
         return len(self.labels) if self.task == "multiclass" else 1
 
     @property
@@ -80,6 +87,18 @@ class Target:
     def values(self) -> Array:
         """The number that stands for each label in a regression on ordered labels."""
         return np.arange(len(self.labels)) if self.on_positions else self.labels
+
+    def has_label(self, rows: Rows) -> Array | slice:
+        """An index that picks, from an array for ``rows``, those that have a label."""
+        return slice(None) if self.labelled is None else self.labelled[rows]
+
+    def labelled_rows(self, rows: Rows) -> Rows:
+        """Those of ``rows`` that have a label."""
+        return rows[self.has_label(rows)]
+
+    def without_rows(self) -> "Target":
+        """The target as a fitted model holds it, since a model may be kept and saved."""
+        return replace(self, y=self.y[:0].copy(), labelled=None)
 
     def codes(self, y: Array) -> Array:
         """Positions in ``classes``, also for a regression on ordered labels."""
@@ -139,6 +158,21 @@ def make_target(
         )
     codes, classes = pd.factorize(column, sort=True)
     return Target(name, found, codes, np.asarray(classes))
+
+
+def make_partial_target(
+    column: pd.Series, task: str | None, allowed: tuple[TaskType, ...] | None
+) -> Target:
+    """As `make_target`, for a column in which some rows may have no label."""
+    labelled = column.notna().to_numpy()
+    if labelled.all():
+        return make_target(column, task, allowed)
+    if not labelled.any():
+        raise KstackError(f"The target {column.name!r} is missing in every row. Name another.")
+    target = make_target(column[labelled], task, allowed)
+    y = np.full(len(column), target.y[0])
+    y[labelled] = target.y
+    return replace(target, y=y, labelled=labelled)
 
 
 def with_positive_class(target: Target, pos_label: Hashable | None) -> Target:
@@ -204,6 +238,8 @@ def holds_amounts(column: pd.Series, *, classification: bool = False) -> bool:
 def perfect_predictors(X: Table, target: Target, groups: pd.Index | None) -> Iterator[Hashable]:
     """The columns of ``X`` that leak the target: each alone determines it in every row."""
     y = target.y
+    if target.labelled is not None:
+        X, y = take(X, np.flatnonzero(target.labelled)), y[target.labelled]
     values, counts = np.unique(subsample(y), return_counts=True)
     common = y == values[counts.argmax()]
     if np.count_nonzero(~common) < _MIN_MINORITY_ROWS:
@@ -238,6 +274,8 @@ def _looks_like_regression(
         # Three whole numbers, such as 0, 1 and 2, are more often classes than amounts.
         max_classes = 2 if kind == "f" else 3
         return n_distinct > max_classes and kind in "iuf" and not categorical
+    if allowed == ORDER_TASKS:
+        return n_distinct > 2
     if allowed is not None:
         return allowed[0] == "regression"
     many = n_distinct > min(_MAX_CLASSES, len(column) // 2)

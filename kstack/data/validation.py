@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from scipy import sparse
 
 from kstack._typing import Array, ColumnOption, Rows, Table
 from kstack.data.column_types import ColumnTypes
-from kstack.data.dataset import Dataset, IdParts, columns_as_written, join_targets
+from kstack.data.dataset import Dataset, IdParts, columns_as_written, join_targets, meta_of
 from kstack.data.dates import holds_dates
 from kstack.data.folds import names_a_file
 from kstack.data.ids import TEXT_KINDS, as_text, check_ids, holds_strings
@@ -35,9 +35,9 @@ from kstack.data.tables import (
     with_types,
     without,
 )
-from kstack.data.target import Target, holds_amounts, make_target, with_positive_class
+from kstack.data.target import Target, holds_amounts, make_partial_target, with_positive_class
 from kstack.exceptions import KstackError
-from kstack.messages import some
+from kstack.messages import count, notice, some, suggest
 from kstack.scoring.metrics import DEFAULT_METRIC, Metric, Scoring, find_metric, suit_metric
 
 _TRAIN, _TEST = "The training table", "The test table"
@@ -61,6 +61,8 @@ def make_dataset(
     groups: ColumnOption | None,
     time: ColumnOption | None,
     sample_weight: ColumnOption | None,
+    meta: Collection[Hashable] = (),
+    target_weights: Mapping[str, float] | None = None,
 ) -> Dataset:
     """Check what was passed to `Stack`, and put it in one form."""
     scoring = None if metric is None else find_metric(metric, weighted=sample_weight is not None)
@@ -83,6 +85,7 @@ def make_dataset(
     if sample_weight is not None:
         weights = check_weights(_column_by_id(train, ids, sample_weight, "sample_weight"))
     fold_columns = _fold_columns(train, cv)
+    meta_columns = _meta_columns(train, meta, columns)
 
     # All other columns are features.
     reserved = _reserved_columns(
@@ -94,6 +97,7 @@ def make_dataset(
         sample_weight=sample_weight,
         cv=cv,
         time=time,
+        meta=() if meta_columns is None else meta_columns.columns,
     )
     X = without(train, reserved)
     X_test = None if test is None else align(without(test, reserved, X), X, types, _TEST)
@@ -117,10 +121,15 @@ def make_dataset(
         id_parts=IdParts.find(ids, test_ids, options, X) if isinstance(X, pd.DataFrame) else None,
         test_keys=columns_as_written(test, X_test, targets),
         has_pos_label=pos_label is not None,
+        meta=meta_columns,
+        meta_test=None if test is None else meta_of(test, meta_columns, types, _TEST),
+        target_weights=None if target_weights is None else _target_weights(target_weights, targets),
     )
-    _try_metric(dataset)
+    _report_unlabelled(dataset)
     choose_folds = cv is None and groups is None and time is None
-    return _with_shift(dataset, test, choose_folds=choose_folds)
+    dataset = _with_shift(dataset, test, choose_folds=choose_folds)
+    _try_metric(dataset)
+    return dataset
 
 
 def reading_options(
@@ -150,15 +159,13 @@ def check_seed(seed: object) -> int:
     return int(seed)
 
 
-def check_weights(column: pd.Series) -> Array:
-    """Check sample weights, and return them as floats."""
+def check_weights(column: pd.Series, option: str = "sample_weight=") -> Array:
+    """Check weights, and return them as floats."""
     weights = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, True, np.nan)
     bad = column.index[~np.isfinite(weights) | (weights < 0)]
     if len(bad) or not weights.any():
         rows = f" (see rows {some(bad)})" if len(bad) else ""
-        raise KstackError(
-            f"sample_weight= must be finite numbers, none negative and not all zero{rows}."
-        )
+        raise KstackError(f"{option} must be finite numbers, none negative and not all zero{rows}.")
     return weights
 
 
@@ -249,16 +256,69 @@ def _make_targets(
 ) -> tuple[tuple[Target, ...], Scoring]:
     """The targets, and the metric: the one that was given, or else the default for their task."""
     targets = tuple(
-        make_target(column, task, scoring.tasks if scoring else None) for column in columns
+        make_partial_target(column, task, scoring.tasks if scoring else None) for column in columns
     )
     all_binary = all(target.task == "binary" for target in targets)
     if task is None and scoring is None and len(targets) > 1 and not all_binary:
-        targets = tuple(make_target(column, "regression", None) for column in columns)
+        targets = tuple(make_partial_target(column, "regression", None) for column in columns)
     scoring = scoring or find_metric(DEFAULT_METRIC[targets[0].task])
     if len({target.task == "regression" for target in targets}) > 1:  # As under gini.
-        targets = tuple(make_target(column, "regression", scoring.tasks) for column in columns)
+        targets = tuple(
+            make_partial_target(column, "regression", scoring.tasks) for column in columns
+        )
     targets = suit_metric(targets, scoring)
     return tuple(with_positive_class(target, pos_label) for target in targets), scoring
+
+
+def _target_weights(given: Mapping[str, float], targets: Sequence[Target]) -> Array:
+    names = [target.name for target in targets]
+    by_name = (
+        {str(name): weight for name, weight in given.items()} if hasattr(given, "items") else {}
+    )
+    if by_name.keys() != set(names):
+        raise KstackError(
+            f"target_weights= takes a dict with a weight for each of: {some(names, 20)}."
+        )
+    return check_weights(pd.Series(by_name).loc[names], "target_weights=")
+
+
+def _report_unlabelled(dataset: Dataset) -> None:
+    if len(dataset.labelled_rows) < dataset.n_rows:
+        ids = dataset.ids.delete(dataset.labelled_rows)
+        label = "any label" if len(dataset.targets) > 1 else repr(dataset.targets[0].name)
+        text = (
+            f"Leaving out {count(len(ids), 'row')} without {label} "
+            f"({ids.name or 'counted from 0'}: {some(ids)}). Their out-of-fold values are NaN."
+        )
+        classes = dataset.targets[0].classes
+        if len(dataset.targets) == 1 and classes is not None and classes.dtype.kind in TEXT_KINDS:
+            text += f" If a text such as NA is a class, pass keep_raw=[{label}] (--keep-raw)."
+        notice(text)
+
+
+def _meta_columns(
+    train: Table, given: Collection[Hashable], targets: Sequence[pd.Series]
+) -> pd.DataFrame | None:
+    """The columns that ``meta=`` names."""
+    names = [given] if isinstance(given, str) else list(given)
+    if not names:
+        return None
+    if not isinstance(train, pd.DataFrame) or isinstance(given, pd.DataFrame | pd.Series):
+        raise KstackError(
+            "meta= takes the names of columns of the training table. Put them in a frame as that "
+            "table, and give members any matrix as Model(..., data=(X, X_test))."
+        )
+    columns = {}
+    for name in names:
+        if (column := column_named(train, name)) is None:
+            raise KstackError(
+                f"meta= names {name!r}, which is not a column of the training table. "
+                f"{suggest(name, train.columns)}"
+            )
+        if any(column.name == target.name for target in targets):
+            raise KstackError(f"meta= names the target {name!r}, which would leak. Leave it out.")
+        columns[column.name] = column.reset_index(drop=True)
+    return pd.DataFrame(columns)
 
 
 def _encode_groups(column: pd.Series) -> tuple[Rows, pd.Index]:
@@ -323,9 +383,10 @@ def _reserved_columns(
     sample_weight: object,
     cv: object,
     time: object,
+    meta: Collection[Hashable],
 ) -> tuple[Hashable, ...]:
     """The names of the columns that are not features. The time is a feature if test has it."""
-    names = [*targets, *names_in(id), *names_in(groups), *names_in(sample_weight)]
+    names = [*targets, *names_in(id), *names_in(groups), *names_in(sample_weight), *meta]
     names += _fold_name(cv) or _copies_of(_fold_values(cv, train), train)
     if test is not None:
         names += [name for name in names_in(time) if column_named(test, name) is None]
@@ -355,6 +416,7 @@ def _same_values(column: pd.Series, other: pd.Series) -> bool:
 
 def _try_metric(dataset: Dataset) -> None:
     """Score a trivial prediction, so that a metric that cannot work fails before any fit."""
+    dataset.data_for(dataset.metric)
     if dataset.metric.built_in:
         return
     rows = np.arange(dataset.n_rows)
@@ -365,9 +427,10 @@ def _try_metric(dataset: Dataset) -> None:
         y_pred = (y_pred + y_pred.mean(axis=0)) / 2
     try:
         dataset.score(y_pred, rows)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise KstackError(
-            f"The metric {dataset.metric.name!r} cannot score this {dataset.task} target: {error}"
+            f"The metric {dataset.metric.name!r} cannot score this {dataset.task} target: "
+            f"{type(error).__name__}: {error}"
         ) from error
 
 
@@ -382,6 +445,10 @@ def _with_shift(dataset: Dataset, test: Table | None, *, choose_folds: bool) -> 
         return replace(dataset, shift=shift)
     if dataset.id_parts and dataset.test_ids is not None:
         X, X_test = dataset.X_with_id_parts, _with_new_levels(dataset.X_test_with_id_parts, test)
+    if dataset.meta is not None and dataset.meta_test is not None:
+        names = dataset.meta_test.columns.difference([*X, dataset.ids.name], sort=False)
+        X = pd.concat([X, dataset.meta[names]], axis=1)
+        X_test = pd.concat([X_test, _with_new_levels(dataset.meta_test[names], test)], axis=1)
     later = later_column(X, X_test)
     if entities := entity_column(X, X_test, later):
         column = X[entities.name]

@@ -1,6 +1,5 @@
 """Where tasks run: the caller's thread, other threads, worker processes, or a Dask cluster."""
 
-import io
 import mmap
 import os
 import pickle
@@ -9,7 +8,7 @@ import signal
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from importlib import import_module
 from pathlib import Path
 from tempfile import gettempdir, mkdtemp
 from threading import Thread, main_thread
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -29,6 +28,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 from joblib.externals.loky.backend import resource_tracker
 from scipy import sparse
 
+from kstack._pickling import UNPICKLABLE, dumps, loads
 from kstack._typing import Table
 from kstack.engine.fingerprint import Digests, Fingerprint, UnreadableError, fingerprint, version_of
 from kstack.engine.reads import THREAD_VARIABLES, WORKER_VARIABLES
@@ -43,7 +43,6 @@ TaskFuture: TypeAlias = Future[Outcome | None]
 #: A file, and where in it a table's pickle and each of its buffers lie.
 MappedTable: TypeAlias = tuple[Path, list[slice]]
 
-UNPICKLABLE = (TypeError, AttributeError, pickle.PicklingError)
 #: An array of fewer bytes than this is sent with each task.
 _SMALL = 2**16
 _IDLE_SECONDS = 300
@@ -132,7 +131,7 @@ class _SerializedSpec:
     the worker started. Either may differ from what was fingerprinted for the cache key.
     """
 
-    #: Of the spec and of ``code``.
+    #: Of the spec, of ``code``, and of the file that each function in that comes from.
     pickled: bytes
     #: The user's classes and functions in the spec, in the same order in both processes.
     code: list[object]
@@ -148,9 +147,11 @@ class _SerializedSpec:
 
         try:
             with pickling_by_value(of_spec.modules):
-                _dumps(spec, note)
+                dumps(spec, note)
                 code = list(found.values())
-                return cls(cloudpickle.dumps((spec, code)), code)
+                functions = [one for one in code if isinstance(one, FunctionType)]
+                files = [(function, function.__code__.co_filename) for function in functions]
+                return cls(cloudpickle.dumps((spec, code, files)), code)
         except UNPICKLABLE:
             return None
 
@@ -169,7 +170,7 @@ class RemoteBackend(Backend):
     def outcome(self, future: TaskFuture, task: Task) -> Outcome | None:
         outcome, spec = future.result(), self._serialized(task)
         if isinstance(outcome, FoldResult) and task.keep_model and spec:
-            return replace(outcome, model=_loads(outcome.model, spec.code))
+            return replace(outcome, model=loads(outcome.model, spec.code))
         return outcome
 
     @abstractmethod
@@ -206,15 +207,17 @@ class RemoteBackend(Backend):
             context=replace(task.context, digests=Digests(), reads={}),
             deps=(),
         )
-        return _dumps((bare, spec.pickled, n_threads), persistent_id), handles
+        return dumps((bare, spec.pickled, n_threads), persistent_id), handles
 
 
 def _run_packed(packed: bytes, tables: Sequence[Table]) -> Outcome | None:
     """A worker's side of `RemoteBackend`. None if it lacks the caller's version of the code."""
-    task, pickled_spec, n_threads = _loads(packed, tables)
+    task, pickled_spec, n_threads = loads(packed, tables)
     try:
         with capture_warnings():
-            spec, code = pickle.loads(pickled_spec)
+            spec, code, files = pickle.loads(pickled_spec)
+        for function, file in files:  # cloudpickle leaves out the names that a traceback needs.
+            function.__code__ = _in_file(function.__code__, file)
         if task.runs_user_code:
             # Some code still goes by name: an import inside a function, or an lru_cache.
             arrived = fingerprint(spec)
@@ -232,9 +235,16 @@ def _run_packed(packed: bytes, tables: Sequence[Table]) -> Outcome | None:
     # The user's code in the model stays behind, since the caller has the original.
     numbers = {id(one): number for number, one in enumerate(code)}
     try:
-        return replace(outcome, model=_dumps(outcome.model, lambda value: numbers.get(id(value))))
+        return replace(outcome, model=dumps(outcome.model, lambda value: numbers.get(id(value))))
     except UNPICKLABLE:
         return None
+
+
+def _in_file(code: CodeType, file: str) -> CodeType:
+    constants = (
+        _in_file(one, file) if isinstance(one, CodeType) else one for one in code.co_consts
+    )
+    return code.replace(co_filename=file, co_consts=tuple(constants))
 
 
 def _check_versions(libraries: Mapping[str, str]) -> None:
@@ -258,25 +268,6 @@ def pickling_by_value(names: Iterable[str]) -> Iterator[None]:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
-
-
-def _dumps(value: object, id_of: Callable[[object], int | None]) -> bytes:
-    """Pickle with persistent ids."""
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        persistent_id = staticmethod(id_of)
-
-    Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
-
-
-def _loads(pickled: bytes, persistent: Sequence[object]) -> Any:
-    """The reverse of `_dumps`, given the object for each persistent id."""
-
-    class Unpickler(pickle.Unpickler):
-        persistent_load = staticmethod(persistent.__getitem__)
-
-    return Unpickler(io.BytesIO(pickled)).load()
 
 
 class LokyBackend(RemoteBackend):

@@ -158,6 +158,8 @@ def key_parts(
     target = member.target
     arrays = (*member.key_data(), target.y, target.classes, member.weights)
     data = [digests(array) for array in arrays]
+    if target.labelled is not None:
+        data.append(digests(target.labelled))
     if of_spec.code:
         # The user's code can tell apart what a library cannot, such as the units of a date.
         frames = [table for table in arrays if isinstance(table, pd.DataFrame)]
@@ -407,7 +409,12 @@ class _Hasher:
             tags = (BY_LOCATION.get((c.__module__, c.__qualname__)) for c in type(value).__mro__)
             if tag := next(filter(None, tags), None):
                 first_names = {now: first for first, now in tag.renamed.items()}
-                state = {first_names.get(name, name): item for name, item in state.items()}
+                unset = [name for name in tag.added if _has_default(value, name)]
+                state = {
+                    first_names.get(name, name): item
+                    for name, item in state.items()
+                    if name not in unset
+                }
             state = sorted(state.items(), key=lambda item: str(item[0]))
         self.read((type(value), build, arguments, state, list(items or ()), list(pairs or ())))
 
@@ -536,6 +543,11 @@ def _stable_name(module: str, name: str) -> list[str]:
     if (tag := BY_LOCATION.get((module, name))) is None:
         return [module, name]
     return f"kstack.{tag.first_location}".split(":") if tag.first_location else [tag.name]
+
+
+def _has_default(value: object, name: str) -> bool:
+    attribute, default = getattr(value, name), getattr(type(value), name)
+    return type(attribute) is type(default) and bool(attribute == default)
 
 
 def _may_read(function: FunctionType, refs: bytecode.References) -> bool:

@@ -1,7 +1,7 @@
 """The definition of a stack: its levels, their members and what each sees. No run changes it."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
@@ -15,13 +15,13 @@ from kstack.exceptions import KstackError
 from kstack.members.base import LevelData, Member, Prepared
 from kstack.members.combiner import CombinerMember
 from kstack.members.imported import Imported
-from kstack.members.introspection import describe, last_step
+from kstack.members.introspection import describe, function_name, is_function, keywords, last_step
 from kstack.members.model import Model
 from kstack.messages import count, some, suggest
 
 AnyMember: TypeAlias = Model | Combiner | Imported
 #: What a user passes for one member, and for a level.
-MemberLike: TypeAlias = Model | Combiner | Estimator
+MemberLike: TypeAlias = Model | Combiner | Estimator | Callable[..., object]
 LevelLike: TypeAlias = (
     MemberLike | Mapping[str, MemberLike] | Sequence[MemberLike | tuple[str, MemberLike]]
 )
@@ -37,6 +37,13 @@ class Level:
     passthrough: bool = False
     #: Its own folds, or how many to make.
     cv: Folds | int | None = None
+    #: None leaves it to `Definition.needs_nesting`.
+    nested: bool | None = None
+    all_targets: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.nested, bool | None):
+            raise KstackError(f"nested={self.nested!r} must be True, False or None.")
 
     @property
     def to_fit(self) -> dict[str, Model | Combiner]:
@@ -100,6 +107,52 @@ class Levels:
                     f"inputs= of level {number} names {name!r}, which is on no lower level. {hint}"
                 )
         return inputs
+
+    def teachers_of(self, name: str) -> Sequence[str]:
+        member = self.member(name)
+        return member.teachers if isinstance(member, Model) else ()
+
+    def with_students(self, names: Collection[str]) -> set[str]:
+        """Some members, and all that learn their pseudo-labels, directly or not."""
+        found = set(names)
+        while students := {
+            name for name in self.members.keys() - found if found & set(self.teachers_of(name))
+        }:
+            found |= students
+        return found
+
+    def stages(self, number: int) -> list[list[str]]:
+        """The names that a level fits, in groups: each student comes after its teachers."""
+        waiting, stages = list(self[number].to_fit), []
+        for name in waiting:
+            for teacher in self.teachers_of(name):
+                self._check_teacher(name, teacher)
+        while names := set(waiting):
+            stage = [name for name in waiting if names.isdisjoint(self.teachers_of(name))]
+            if not stage:
+                raise KstackError(
+                    f"The pseudo_labels= of {some(waiting)} go round in a circle. Name a teacher "
+                    "that is fitted without them."
+                )
+            stages.append(stage)
+            later = names.difference(stage)
+            waiting = [name for name in waiting if name in later]
+        return stages
+
+    def _check_teacher(self, student: str, teacher: str) -> None:
+        start = f"pseudo_labels= of {student!r} names {teacher!r}"
+        if teacher not in self.members:
+            raise KstackError(f"{start}, which is no member. {suggest(teacher, self.members)}")
+        if isinstance(self.members[teacher], Imported):
+            raise KstackError(
+                f"{start}, an import. Its test predictions are a mean over all folds, so they "
+                "carry every label. Name a member that the stack fits."
+            )
+        if self.numbers[teacher] > self.numbers[student]:
+            raise KstackError(
+                f"{start}, which is on a higher level. Put the student on a level above that one, "
+                "with passthrough=True."
+            )
 
     def with_level(self, number: int, level: Level) -> "Levels":
         """Replace a level, or add the next one."""
@@ -167,6 +220,25 @@ class Definition:
             raise KstackError("A holdout is for blending. Set mode='blending' (--mode blending).")
         return replace(self, mode=mode, holdout=self.holdout if holdout is None else holdout)
 
+    def needs_nesting(self, number: int) -> bool:
+        """Whether a level has a member that could decode labels from the predictions below."""
+        return number in self._levels_that_need_nesting
+
+    def is_nested(self, number: int) -> bool:
+        nested = self.levels[number].nested
+        return number > 1 and (self.needs_nesting(number) if nested is None else nested)
+
+    @cached_property
+    def _levels_that_need_nesting(self) -> set[int]:
+        numbers = self.levels.numbers
+        return {
+            number
+            for number, level in self.levels
+            for member in level.to_fit.values()
+            if number > 1
+            and interface_of(member).needs_nesting(numbers, level.passthrough, self.dataset)
+        }
+
     @cached_property
     def first_folds(self) -> Folds:
         """The splits of level 1."""
@@ -190,11 +262,21 @@ def prepare_member(name: str, member: Model | Combiner, level: LevelData) -> Seq
         raise KstackError(f"Member {name!r} cannot run. {error}") from error
 
 
+def prepare_splits(
+    name: str, member: Model | Combiner, data: LevelData
+) -> list[Sequence[Prepared]]:
+    """A member prepared for each split, where the splits are given data of their own."""
+    return [prepare_member(name, member, view) for view in data.by_split]
+
+
 def describe_member(member: AnyMember) -> object:
     """A member's class and parameters, as plain JSON values."""
     if isinstance(member, Combiner):
         # Its class alone, as in 0.1.0, since this is hashed into the name of an exported file.
         return {"class": type(member).__name__}
+    if isinstance(member, Model) and is_function(member.estimator):
+        function = member.estimator
+        return {"class": function_name(function), "parameters": describe(keywords(function))}
     return describe(member.estimator if isinstance(member, Model) else member)
 
 
@@ -226,6 +308,8 @@ def as_members(models: Any) -> dict[str, Model | Combiner]:
 
 def _default_name(model: MemberLike, taken: Mapping[str, Model | Combiner]) -> str:
     estimator = last_step(model.estimator if isinstance(model, Model) else model)
+    if is_function(estimator):
+        return free_name(function_name(estimator), taken)
     base = re.sub(r"(?<=.)(Classifier|Regressor)$", "", type(estimator).__name__)
     return free_name(base.lower(), taken)
 

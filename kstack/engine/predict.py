@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from kstack._typing import Array
-from kstack.data.dataset import Dataset, join_targets
+from kstack.data.dataset import Dataset
 from kstack.engine.levels import AnyMember, Levels, interface_of
 from kstack.engine.reads import ReadChecker, describe
 from kstack.engine.results import Results
@@ -126,15 +126,20 @@ def _predict(
             continue
         below = {name: test_predictions(name) for name in levels.seen_by(number)}
         inputs = Inputs(
-            dataset=dataset, is_test=True, predictions=below, passthrough=level.passthrough
+            dataset=dataset,
+            is_test=True,
+            below={name: results[name] for name in below},
+            predictions=below,
+            passthrough=level.passthrough,
+            all_targets=level.all_targets,
         )
         for name, member in members.items():
             with _checking_reads(results, name):
                 by_target = [
-                    ensemble.predict(interface_of(member).table(inputs, target), cores)
+                    ensemble.predict(interface_of(member).batch(inputs, target), cores)
                     for target, ensemble in enumerate(results.models[name])
                 ]
-            test = normalize_rows(join_targets(by_target), results[name].kind, dataset)
+            test = normalize_rows(dataset.from_targets(by_target), results[name].kind, dataset)
             predicted[name] = results[name].with_test(test, dataset)
     return predicted
 

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.parallel import Parallel, delayed
 
-from kstack._typing import Array, Kind, Table
-from kstack.data.dataset import Dataset, join_targets
+from kstack._typing import Array, Batch, Kind
+from kstack.data.dataset import Dataset
+from kstack.data.folds import Folds, folds_above
 from kstack.engine.fingerprint import UnreadableError, fingerprint
 from kstack.engine.levels import Definition, Levels
 from kstack.engine.reads import Reads
@@ -18,7 +19,7 @@ from kstack.exceptions import KstackError
 from kstack.members.base import FoldResult, LevelData, Prepared
 from kstack.members.imported import VERSION_MARK
 from kstack.scoring.kinds import downcast
-from kstack.scoring.predictions import Predictions, best_of, normalize_rows
+from kstack.scoring.predictions import NOT_NESTED, Predictions, best_of, common_rows, normalize_rows
 
 #: Predictions with more numbers than this are held in float32.
 _LARGE = 1_000_000
@@ -28,7 +29,7 @@ _LARGE = 1_000_000
 class FoldEnsemble:
     """The fitted models whose mean predicts one target: those of the folds, or the refits."""
 
-    models: Sequence[Callable[[Table], Array]]
+    models: Sequence[Callable[[Batch], Array]]
     #: Whether they predict on the log1p scale.
     log: bool
     thread_safe: bool
@@ -43,9 +44,9 @@ class FoldEnsemble:
         """Whether that code has been edited since. The models would run it as it is now."""
         return bool(self.code) and _code_of(self.spec) != self.code
 
-    def predict(self, X: Table, cores: int) -> Array:
+    def predict(self, batch: Batch, cores: int) -> Array:
         parallel = Parallel(cores if self.thread_safe else 1, backend="threading")
-        mean = _mean(parallel(delayed(model)(X) for model in self.models))
+        mean = _mean(parallel(delayed(model)(batch) for model in self.models))
         return np.expm1(mean) if self.log else mean
 
 
@@ -148,7 +149,10 @@ class Results:
         # What stands on a level that lacked a member for want of time is outdated too.
         level = min([level, *map(self.definition.levels.number_of, self.skipped)])
         numbers = definition.levels.numbers
-        unchanged = numbers.keys() - set(names)
+        unchanged = numbers.keys() - definition.levels.with_students(names)
+        n_levels = min(len(definition.levels), len(self.definition.levels))
+        if level <= n_levels and definition.is_nested(level) != self.definition.is_nested(level):
+            level -= 1  # All the members of a level are nested, or none.
         valid = {name for name in unchanged if numbers[name] <= level}
         return Results(
             definition,
@@ -160,6 +164,37 @@ class Results:
         )
 
 
+def level_data(results: Results, number: int, *, predicts_later: bool = False) -> LevelData:
+    """What a level is given, once the members that it sees have their results."""
+    definition, levels = results.definition, results.levels
+    first_folds, teachers = definition.first_folds, dict(results.predictions)
+    if number == 1:
+        return LevelData(
+            results.dataset, first_folds, predicts_later=predicts_later, teachers=teachers
+        )
+    level, below = levels[number], [results[name] for name in levels.seen_by(number)]
+    if not below:
+        raise KstackError(
+            f"Level {number} has no members to learn from. Add one below it, or replace the "
+            f"level with add_level(..., level={number})."
+        )
+    highest = max(below, key=lambda member: levels.number_of(member.name))
+    base = level.cv if isinstance(level.cv, Folds) else highest.folds
+    n_splits = level.cv if isinstance(level.cv, int) else None
+    folds = folds_above(base, common_rows(below), results.dataset, definition.seed, n_splits)
+    leaks = level.nested is False and definition.needs_nesting(number) and first_folds.overlap
+    return LevelData(
+        results.dataset,
+        folds,
+        below,
+        level.passthrough,
+        all_targets=level.all_targets,
+        predicts_later=predicts_later,
+        teachers=teachers,
+        caveats=(NOT_NESTED,) if leaks else (),
+    )
+
+
 def aggregate(
     member: MemberTasks,
     results: Mapping[str, FoldResult],
@@ -168,12 +203,12 @@ def aggregate(
     splits: Sequence[int] | None = None,
 ) -> Predictions:
     """Average a member's first ``n_seeds`` over all its splits or some, and join its targets."""
-    dataset, folds = level.dataset, level.folds
+    dataset, folds = level.dataset, member.folds
     indices = range(len(folds)) if splits is None else splits
     if splits is not None:
         folds = replace(folds, splits=tuple(folds[index] for index in splits))
     used: list[FoldResult] = []
-    for_test: list[FoldResult] = []
+    for_test: list[list[FoldResult]] = []
     by_target = []
     for target, prepared in enumerate(member.prepared):
         by_split = [_over_seeds(member, results, target, index, n_seeds) for index in indices]
@@ -184,14 +219,16 @@ def aggregate(
         arrays = [folds.out_of_fold(valid), test, *valid]
         by_target.append([np.expm1(array) for array in arrays] if prepared.log else arrays)
         used += [*of_folds, *refits]
-        for_test += refits or of_folds
+        for_test.append(refits or of_folds)
 
     kind: Kind = "margin" if any(result.kind == "margin" for result in used) else used[0].kind
-    oof, test, *valid = (join_targets(arrays) for arrays in zip(*by_target, strict=True))
+    oof, test, *valid = (dataset.from_targets(arrays) for arrays in zip(*by_target, strict=True))
     oof, test = (normalize_rows(values, kind, dataset) for values in (oof, test))
     if oof.size > _LARGE:
         oof, test = downcast(oof), downcast(test)
     converged = all(result.info.get("converged") is not False for result in used)
+    weights = _combiner_weights(for_test, level)
+    caveats = [*level.caveats, *(text for below in level.below for text in below.caveats)]
     return Predictions(
         name=member.name,
         oof=oof,
@@ -201,10 +238,12 @@ def aggregate(
         folds=folds,
         source="cached",
         threshold=next(result.threshold for result in used if result.kind == kind),
-        weights=_combiner_weights(for_test, level),
+        weights=None if weights is None else weights.mean(axis=1).rename("weight"),
+        weights_by_target=weights,
+        n_seeds=n_seeds,
         seconds=sum(result.seconds for result in dict.fromkeys(used)),
         notes=() if converged else ("did not converge",),
-        caveats=tuple(dict.fromkeys(text for below in level.below for text in below.caveats)),
+        caveats=tuple(dict.fromkeys(caveats)),
         by_split=valid if folds.times_validated.max() > 1 else None,
     )
 
@@ -265,9 +304,13 @@ def _mean(arrays: Sequence[Array]) -> Array:
     return total / len(arrays)
 
 
-def _combiner_weights(results: Sequence[FoldResult], level: LevelData) -> pd.Series | None:
-    weights: list[Any] = [result.info.get("weights") for result in results]
+def _combiner_weights(
+    by_target: Sequence[Sequence[FoldResult]], level: LevelData
+) -> pd.DataFrame | None:
+    """Each member's mean weight in a combiner's fits, with a column for each target."""
+    weights: list[Any] = [result.info.get("weights") for fits in by_target for result in fits]
     if None in weights or set(map(len, weights)) != {len(level.below)}:
         return None
+    means = np.reshape(weights, (len(by_target), -1, len(level.below))).mean(axis=1)
     names = [member.name for member in level.below]
-    return pd.Series(np.mean(weights, axis=0), names, name="weight")
+    return pd.DataFrame(means.T, names, [target.name for target in level.dataset.targets])

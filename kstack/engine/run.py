@@ -1,8 +1,9 @@
 """Running a stack: validate every level, and then fit the levels from the bottom up."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from math import inf
 from numbers import Real
 from typing import TypeAlias
@@ -10,11 +11,12 @@ from typing import TypeAlias
 import numpy as np
 import psutil
 
-from kstack.data.folds import Folds, folds_above
-from kstack.engine.levels import describe_member, prepare_member
-from kstack.engine.results import Results, aggregate, kept_models
+from kstack.data.folds import Folds
+from kstack.engine.levels import describe_member, prepare_member, prepare_splits
+from kstack.engine.nesting import Nesting
+from kstack.engine.results import Results, aggregate, kept_models, level_data
 from kstack.engine.runner import LongestFirst, Policy, Runner
-from kstack.engine.tasks import MemberTasks
+from kstack.engine.tasks import MemberTasks, RunContext
 from kstack.engine.time_limit import TimeLimit
 from kstack.exceptions import KstackError, MemberError
 from kstack.members.base import LevelData, Prepared
@@ -26,7 +28,6 @@ from kstack.scoring.predictions import (
     TUNED,
     TUNING_NOTES,
     Predictions,
-    common_rows,
 )
 
 #: A level's members by name, each prepared for each target.
@@ -59,15 +60,19 @@ def validate_levels(
     placeholders = replace(results, predictions={})
     prepared = []
     for number, level in enumerate(levels, 1):
+        stages, to_fit = results.definition.levels.stages(number), level.to_fit
+        members: PreparedLevel = {}
         data = level_data(placeholders, number, predicts_later=predicts_later)
-        prepared.append(
-            {name: prepare_member(name, one, data) for name, one in level.to_fit.items()}
-        )
+        for stage in stages:
+            if members:  # These are students of the members so far.
+                data = replace(data, teachers={**data.teachers, **_placeholders(members, data)})
+            members |= {name: prepare_member(name, to_fit[name], data) for name in stage}
+        prepared.append(members)
         for name, member in level.imports.items():
             member.require_rows(data.folds, data.dataset)
             placeholders.predictions[name] = member.on(data.folds, data.dataset)
         if number < len(levels):
-            placeholders.predictions.update(_placeholders(prepared[-1], data))
+            placeholders.predictions.update(_placeholders(members, data))
     _check_memory(prepared[0], level_data(placeholders, 1))
     return prepared
 
@@ -87,55 +92,51 @@ def run_levels(
     monotonic clock. If a member fails, the rest of its level finishes, and then `MemberError` is
     raised.
     """
+    nesting = None
     for number, prepared in enumerate(validated, 1):
         if not _has_inputs(results, number):
             continue
         data = level_data(results, number, predicts_later=predicts_later)
-        if number > 1:
-            prepared = _prepare_again(results, prepared.keys(), data)
-        members = [
-            MemberTasks(name, one, data.folds, runner.context) for name, one in prepared.items()
-        ]
-        runner.add(members)
-        _announce(members, runner, data)
         imports = results.definition.levels[number].imports
-        policy: Policy
-        if deadline == inf:
-            policy = LongestFirst(runner, (task for member in members for task in member.tasks))
-        else:
-            until = _level_deadline(deadline, validated[number:], data.folds)
-            policy = TimeLimit(
-                runner, members, until, at_least_one=not (results.predictions or imports)
-            )
-        runner.run(policy, f"Level {number}")
+        for names, ends in _stages(results, validated, number, data.folds, deadline):
+            given = replace(data, teachers=dict(results.predictions))
+            has_students = any(map(results.definition.levels.teachers_of, names))
+            if has_students or results.definition.is_nested(number):
+                nesting = nesting or Nesting(results, runner)
+                until = _level_deadline(ends, [prepared], data.folds)
+                nested = nesting.with_splits(
+                    given, number, names, partial(policy_for, runner, until)
+                )
+                if nested is None:
+                    if not runner.failures:
+                        _skip(results, names, "There was no time for the further fits that serve")
+                    continue
+                given = nested
+            reusable = prepared if number == 1 and not has_students else {}
+            members = _member_tasks(results, names, given, runner.context, reusable)
+            runner.add(members)
+            _announce(members, runner, given)
+            at_least_one = not (results.predictions or imports)
+            runner.run(policy_for(runner, ends, members, at_least_one), f"Level {number}")
+            _collect(members, runner, given, results)
 
-        _collect(members, runner, data, results)
         for name in imports:
             if name not in results.duplicates:
                 results.predictions[name] = imports[name].on(data.folds, data.dataset)
         if imports:
             audit(results, number)
         if runner.failures:
-            raise _member_error(members, runner, results)
+            raise member_error(prepared, runner, results)
         runner.clear()
 
 
-def level_data(results: Results, number: int, *, predicts_later: bool = False) -> LevelData:
-    """What a level is given, once the members that it sees have their results."""
-    definition, levels = results.definition, results.levels
-    if number == 1:
-        return LevelData(results.dataset, definition.first_folds, predicts_later=predicts_later)
-    level, below = levels[number], [results[name] for name in levels.seen_by(number)]
-    if not below:
-        raise KstackError(
-            f"Level {number} has no members to learn from. Add one below it, or replace the "
-            f"level with add_level(..., level={number})."
-        )
-    highest = max(below, key=lambda member: levels.number_of(member.name))
-    base = level.cv if isinstance(level.cv, Folds) else highest.folds
-    n_splits = level.cv if isinstance(level.cv, int) else None
-    folds = folds_above(base, common_rows(below), results.dataset, definition.seed, n_splits)
-    return LevelData(results.dataset, folds, below, level.passthrough, predicts_later)
+def policy_for(
+    runner: Runner, deadline: float, members: Sequence[MemberTasks], at_least_one: bool = False
+) -> Policy:
+    """The policy that runs some members by a deadline, which may be infinite."""
+    if deadline == inf:
+        return LongestFirst(runner, (task for member in members for task in member.tasks))
+    return TimeLimit(runner, members, deadline, at_least_one=at_least_one)
 
 
 def _has_inputs(results: Results, number: int) -> bool:
@@ -149,20 +150,54 @@ def _has_inputs(results: Results, number: int) -> bool:
     return False
 
 
-def _prepare_again(results: Results, names: Collection[str], data: LevelData) -> PreparedLevel:
-    """Prepare an upper level's members on real predictions. Skip any that need a skipped one."""
-    prepared = {}
+def _stages(
+    results: Results, validated: Sequence[PreparedLevel], number: int, folds: Folds, deadline: float
+) -> Iterator[tuple[list[str], float]]:
+    """The groups of a level's members that run in turn, each with the time when it must end.
+
+    A student whose teacher has no results by then is left out.
+    """
+    definition = results.definition
+    deadline = _level_deadline(deadline, validated[number:], folds)
+    if folds.overlap and any(map(definition.is_nested, range(number + 1, len(validated) + 1))):
+        # Nesting will fit these members on K (K - 1) / 2 more splits, which are smaller.
+        deadline = _share_of(deadline, 2 / max(len(folds), 4))
+    stages, teachers_of = definition.levels.stages(number), definition.levels.teachers_of
+    for n_done, stage in enumerate(stages):
+        names = [name for name in stage if name in validated[number - 1]]
+        skipped = [name for name in names if set(teachers_of(name)) & set(results.skipped)]
+        _skip(results, skipped, "Their teachers were skipped, so leaving out")
+        names = [name for name in names if set(teachers_of(name)) <= results.predictions.keys()]
+        if names:
+            yield names, _share_of(deadline, 1 / (len(stages) - n_done))
+
+
+def _member_tasks(
+    results: Results,
+    names: Sequence[str],
+    data: LevelData,
+    context: RunContext,
+    reusable: PreparedLevel,
+) -> list[MemberTasks]:
+    """Some members' tasks. Those that need a member that was skipped are skipped too.
+
+    All but the ``reusable`` were prepared on placeholders, and are prepared again.
+    """
+    members, unable = [], []
     for name in names:
         member = results.definition.levels.member(name)
         assert not isinstance(member, Imported)
         try:
-            prepared[name] = prepare_member(name, member, data)
+            prepared = reusable.get(name) or prepare_member(name, member, data)
         except KstackError:
             if not results.skipped:
                 raise
-    unable = [name for name in names if name not in prepared]
+            unable.append(name)
+            continue
+        by_split = prepare_splits(name, member, data)
+        members.append(MemberTasks(name, prepared, data.folds, context, by_split=by_split))
     _skip(results, unable, "Their inputs were skipped, so leaving out")
-    return prepared
+    return members
 
 
 def _skip(results: Results, names: Collection[str], why: str) -> None:
@@ -202,7 +237,10 @@ def _collect(
         elif n_seeds := runner.finished_seeds(member):
             runner.store.record_run(member, data.dataset, runner.context.digests)
             tuned = name in results.definition.tuned
-            results.predictions[name] = _predictions(member, n_seeds, runner, data, tuned=tuned)
+            teachers = [results[one] for one in results.definition.levels.teachers_of(name)]
+            results.predictions[name] = _predictions(
+                member, n_seeds, runner, data, teachers, tuned=tuned
+            )
             results.parameters[name] = describe_member(results.definition.levels.member(name))
             if models := kept_models(member, runner.results, n_seeds):
                 results.models[name] = models
@@ -212,13 +250,19 @@ def _collect(
 
 
 def _predictions(
-    member: MemberTasks, n_seeds: int, runner: Runner, data: LevelData, *, tuned: bool
+    member: MemberTasks,
+    n_seeds: int,
+    runner: Runner,
+    data: LevelData,
+    teachers: Sequence[Predictions],
+    *,
+    tuned: bool,
 ) -> Predictions:
     """A member's predictions, with the notes that the leaderboard shows."""
     notes = []
     if tuned:
         notes.append(TUNED)
-    elif any(note in TUNING_NOTES for below in data.below for note in below.notes):
+    elif any(note in TUNING_NOTES for other in (*data.below, *teachers) for note in other.notes):
         notes.append(BUILT_ON_TUNED)
     if member.unreadable and runner.store.cache:
         notes.append("not cached")
@@ -228,6 +272,7 @@ def _predictions(
         notes.append(f"{n_seeds} of {member.n_seeds} seeds")
     used = [task for repeat in range(n_seeds) for task in member.tasks_of_seed(repeat)]
     caveats = [text for prepared in member.prepared for text in prepared.caveats(data)]
+    caveats += [text for teacher in teachers for text in teacher.caveats]
     predictions = aggregate(member, runner.results, data, n_seeds)
     return replace(
         predictions,
@@ -237,18 +282,21 @@ def _predictions(
     )
 
 
-def _member_error(members: Sequence[MemberTasks], runner: Runner, results: Results) -> MemberError:
+def member_error(names: Collection[str], runner: Runner, results: Results) -> MemberError:
+    """The error for the runner's failures, on the level that has the members ``names``."""
     lines = []
     for member, (task, failure) in runner.failures.items():
         place = "its refit on all rows" if task.index is None else f"fold {task.index}"
+        if member.name in results.predictions:  # Its usual fits have finished.
+            place = "a further split, for nesting or pseudo-labels"
         if len(member.prepared) > 1:
             place += f" of target {task.prepared.target.name!r}"
-        lines.append(f"Member {member.name!r} failed on {place}: {failure.cause}")
+        lines.append(f"Member {member.name!r} failed on {place}: {failure.describe()}")
     advice = "Fix or remove what failed, and run again."
-    if n_finished := sum(member.name in results.predictions for member in members):
+    if n_finished := sum(name in results.predictions for name in names):
         advice = f"{count(n_finished, 'other member')} finished and will be kept. {advice}"
     error = MemberError("\n".join([*lines, advice]))
-    error.causes = dict(results.failed)
+    error.causes = {member.name: failure.cause for member, (_, failure) in runner.failures.items()}
     for member, (_, failure) in runner.failures.items():
         if failure.traceback:
             error.add_note(f"\nIn {member.name!r}:\n{failure.traceback}")
@@ -257,13 +305,19 @@ def _member_error(members: Sequence[MemberTasks], runner: Runner, results: Resul
 
 def _level_deadline(deadline: float, above: Sequence[PreparedLevel], folds: Folds) -> float:
     """When a level must end, to leave time for those ``above``."""
-    if not above:
+    if not above or deadline == inf:
         return deadline
     members = [one for level in above for prepared in level.values() for one in prepared]
     n_rows = int(np.count_nonzero(folds.times_validated))
     needed = _BETWEEN_LEVELS + len(folds) * sum(member.cost(n_rows) for member in members) / 2
     least, most = (share * max(deadline - time.monotonic(), 0) for share in _RESERVE)
     return deadline - min(least + needed, most)
+
+
+def _share_of(deadline: float, share: float) -> float:
+    """When a share of the time until a deadline has passed."""
+    now = time.monotonic()
+    return min(now + share * (deadline - now), deadline)
 
 
 def _placeholders(members: PreparedLevel, data: LevelData) -> Mapping[str, Predictions]:

@@ -20,7 +20,7 @@ from kstack.engine.fingerprint import Digests, UnreadableError, describe_changes
 from kstack.engine.pool import Pool
 from kstack.engine.reads import ReadChecker, Reads, describe
 from kstack.engine.tasks import Failure, MemberTasks, Outcome, RunContext, Task
-from kstack.members.base import FoldResult, Prepared
+from kstack.members.base import FoldResult
 from kstack.messages import count, notice
 
 #: Two fits agree if they differ by less than this share of their largest prediction.
@@ -196,7 +196,7 @@ class LongestFirst(Policy):
         # Unlike a dict, it finds its first item at once however many have been removed.
         self._pending = OrderedDict((task.key, task) for task in tasks if runner.is_pending(task))
         #: The seconds that each member's last fit took.
-        self._seconds: dict[Prepared, float] = {}
+        self._seconds: dict[str, float] = {}
         self._size = 1
 
     def start(self) -> int:
@@ -216,7 +216,7 @@ class LongestFirst(Policy):
         for task in tasks:
             self._pending.pop(task.key, None)
             if task.key in self._runner.results:
-                self._seconds[task.prepared] = self._runner.results[task.key].seconds
+                self._seconds[task.name] = self._runner.results[task.key].seconds
 
     def _priority(self, task: Task) -> float:
         """One at a time, the order makes no difference, so it stays the user's."""
@@ -234,13 +234,13 @@ class LongestFirst(Policy):
             if (elapsed := self._pool.elapsed(task)) is None:
                 last.append(task)
             else:
-                waits.append(self._seconds.get(task.prepared, inf) - elapsed)
+                waits.append(self._seconds.get(task.name, inf) - elapsed)
         if not waits or not 0 < len(last) <= self._size // 2:
             return False
         if not all(task.prepared.gains_from_threads for task in last):
             return False
         # Twice the threads save about a third of a fit. One that is long overdue is not waited for.
-        saved = min(self._seconds.get(task.prepared, 0.0) for task in last) / 3
+        saved = min(self._seconds.get(task.name, 0.0) for task in last) / 3
         return max(map(abs, waits)) < saved
 
 

@@ -1,5 +1,6 @@
 """Tasks: each is one fit of a member, on one target, seed and fold, under its cache key."""
 
+import linecache
 import os
 import random
 import re
@@ -37,7 +38,7 @@ from kstack.engine.fingerprint import (
 from kstack.engine.reads import file_digest
 from kstack.engine.tracing import Trace
 from kstack.exceptions import KstackError
-from kstack.members.base import Fold, FoldResult, Prepared
+from kstack.members.base import FoldContext, FoldResult, Prepared
 from kstack.members.introspection import iter_estimators, parameters
 
 #: The parameters that name a file for a library to write, as CatBoost's output_borders does.
@@ -85,6 +86,8 @@ class Task:
     #: The tasks that must finish first, and then their `FoldResult.info`, such as best rounds.
     deps: Sequence["Task"] = ()
     upstream: Sequence[FitInfo] = ()
+    #: What a refit depends on that the keys of its folds do not.
+    refit_parts: Sequence[object] = ()
 
     def with_upstream(self, results: Mapping[str, FoldResult]) -> "Task":
         """The task ready to run, now that its dependencies are among ``results``."""
@@ -93,7 +96,7 @@ class Task:
     @property
     def cache_key(self) -> str:
         """Where its result is stored. That also depends on ``upstream``."""
-        return _refit_key(self.deps, self.upstream) if self.deps else self.key
+        return _refit_key(self.deps, self.upstream, self.refit_parts) if self.deps else self.key
 
     @cached_property
     def cost(self) -> float:
@@ -113,27 +116,53 @@ class Task:
 
 
 class MemberTasks:
-    """The tasks of one member: for each seed and target, one for each fold, and any refit."""
+    """The tasks of one member: for each seed and target, one for each fold, and any refit.
+
+    Parameters
+    ----------
+    name : str
+    prepared : list of Prepared
+        One for each target.
+    folds : Folds
+    context : RunContext
+    by_split : list of list of Prepared, optional
+        What each split fits instead of ``prepared``, which then serves only a refit.
+    indices : list of int, optional
+        The number of each split, if they do not count up from 0.
+    """
 
     def __init__(
-        self, name: str, prepared: Sequence[Prepared], folds: Folds, context: RunContext
+        self,
+        name: str,
+        prepared: Sequence[Prepared],
+        folds: Folds,
+        context: RunContext,
+        *,
+        by_split: Sequence[Sequence[Prepared]] = (),
+        indices: Sequence[int] = (),
     ) -> None:
         self.name, self.prepared, self.folds = name, prepared, folds
         self._context = context
+        self._by_split = by_split or [prepared] * len(folds)
+        self._indices = indices or range(len(folds))
         self.files = _named_files(prepared[0].spec)
         self.fingerprint: Fingerprint | None = None
         #: Why the member cannot be cached, if it cannot.
         self.unreadable: str | None = None
+        by_target = [dict.fromkeys(same) for same in zip(prepared, *by_split, strict=True)]
+        self._key_parts: dict[Prepared, dict[str, Any]] = {}
         try:
             fingerprints = [fingerprint(one.spec) for one in prepared]
-            self._key_parts = [
-                key_parts(one, of_spec, context.digests, context.sklearn_config)
-                for one, of_spec in zip(prepared, fingerprints, strict=True)
-            ]
+            for of_spec, same_target in zip(fingerprints, by_target, strict=True):
+                for one in same_target:
+                    parts = key_parts(one, of_spec, context.digests, context.sklearn_config)
+                    self._key_parts[one] = parts
             self.fingerprint = fingerprints[0]
         except UnreadableError as error:
             self.unreadable = str(error)
-            self._key_parts = [{"unique": secrets.token_hex()} for _ in prepared]
+            self._key_parts = {
+                one: {"unique": secrets.token_hex()} for same in by_target for one in same
+            }
         self._splits = [[context.digests(rows) for rows in split] for split in folds.splits]
         self._seeds = [self._seeds_of(repeat) for repeat in range(self.n_seeds)]
         #: By target, then split.
@@ -167,8 +196,8 @@ class MemberTasks:
         """A digest of each thing that its keys depend on, to tell later which one has changed."""
         numerics = [versions for by_split in self._versions for versions in by_split]
         return {
-            **self._key_parts[0],
-            "data": digest([parts["data"] for parts in self._key_parts if "data" in parts]),
+            **self._key_parts[self.prepared[0]],
+            "data": digest([one["data"] for one in self._key_parts.values() if "data" in one]),
             "folds": digest(self._splits),
             "seeds": self._seeds,
             "numerics": {kind: number for one in numerics for kind, number in one.items()},
@@ -184,18 +213,19 @@ class MemberTasks:
     def _make_tasks(self, target: int, repeat: int) -> list[Task]:
         member, keep_models = self.prepared[target], self._context.keep_models
         tasks = []
-        for index, (train, valid) in enumerate(self.folds.splits):
+        for position, (train, valid) in enumerate(self.folds.splits):
+            prepared, index = self._by_split[position][target], self._indices[position]
             key = fold_key(
-                self._key_parts[target],
-                self._seeds[repeat],
-                self._splits[index],
-                self._versions[target][index],
+                self._key_parts[prepared],
+                [*self._seeds[repeat], index] if member.sees_index else self._seeds[repeat],
+                self._splits[position],
+                self._versions[target][position],
             )
             tasks.append(
                 Task(
                     key=key,
                     name=self.name,
-                    prepared=member,
+                    prepared=prepared,
                     fingerprint=self.fingerprint,
                     files=self.files,
                     context=self._context,
@@ -208,9 +238,14 @@ class MemberTasks:
             )
         if not member.refit:
             return tasks
+        parts: list[object] = [] if member.refit_factor == 1 else [member.refit_factor]
+        if any(self._key_parts[task.prepared] != self._key_parts[member] for task in tasks):
+            parts.append(self._key_parts[member])
         refit = replace(
             tasks[0],
-            key=_refit_key(tasks, []),
+            key=_refit_key(tasks, [], parts),
+            refit_parts=parts,
+            prepared=member,
             train=self.folds.rows,
             valid=self.folds.rows[:0],
             index=None,
@@ -220,8 +255,8 @@ class MemberTasks:
         return [*tasks, refit]
 
 
-def _refit_key(folds: Sequence[Task], upstream: Sequence[FitInfo]) -> str:
-    return digest("refit", [task.key for task in folds], upstream)
+def _refit_key(folds: Sequence[Task], upstream: Sequence[FitInfo], parts: Sequence[object]) -> str:
+    return digest("refit", [task.key for task in folds], upstream, *parts)
 
 
 def _uses_global_rng(of_spec: Fingerprint | None) -> bool:
@@ -253,11 +288,28 @@ class Failure:
 
     cause: str
     traceback: str = ""
+    #: The file, the line number and the function where the user's own code was last running.
+    location: tuple[str, int, str] | None = None
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         kind = "" if isinstance(error, KstackError) else f"{type(error).__name__}: "
-        return cls(f"{kind}{error}".strip(), "".join(traceback.format_exception(error)))
+        cause = " ".join([f"{kind}{error}".strip(), *getattr(error, "__notes__", ())])
+        location = None
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            code, module = frame.f_code, frame.f_globals.get("__name__")
+            # Compiled and generated code has frames of no module.
+            if module is not None and library_of(module) is None:
+                location = code.co_filename, line, code.co_name
+        return cls(cause, "".join(traceback.format_exception(error)), location)
+
+    def describe(self) -> str:
+        """The cause and the user's line. A worker could not look up the line of a notebook."""
+        if self.location is None:
+            return self.cause
+        file, line, function = self.location
+        source = linecache.getline(file, line).strip()
+        return f'{self.cause}\n  File "{file}", line {line}, in {function}\n    {source}'.rstrip()
 
 
 Outcome: TypeAlias = FoldResult | Failure
@@ -269,8 +321,7 @@ def run_task(task: Task, n_threads: int, *, in_thread: bool = False) -> Outcome:
     A thread may outlive its run, so it leaves the process's settings for the pool to put back.
     """
     context = task.context
-    fold = Fold(
-        source=task.prepared,
+    fold = FoldContext(
         train=task.train,
         valid=task.valid,
         index=task.index,
@@ -290,6 +341,8 @@ def run_task(task: Task, n_threads: int, *, in_thread: bool = False) -> Outcome:
             stack.enter_context(sklearn.config_context(**context.sklearn_config))
             if _uses_global_rng(task.fingerprint) and context.seed is not None:
                 stack.enter_context(_global_seed(context.seed + task.repeat))
+            if task.runs_user_code:
+                stack.enter_context(_torch_threads(n_threads))
             reads = {f"file:{path}": file_digest(path) for path in task.files} or None
             if task.runs_user_code:
                 trace = Trace(
@@ -372,3 +425,17 @@ def _torch_seed(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=gpus):
         torch.manual_seed(seed)
         yield
+
+
+@contextmanager
+def _torch_threads(n_threads: int) -> Iterator[None]:
+    """torch keeps a thread count of its own, beside OpenMP's."""
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    before = torch.get_num_threads()
+    torch.set_num_threads(n_threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -151,12 +151,15 @@ class StackRows:
     def _digest(self, order: Rows) -> str:
         digest = sha256(as_lines(self.train.texts.take(order)))
         for target in sorted(self.dataset.targets, key=lambda target: target.name):
+            y = target.y[target.labelled_rows(order)]
+            if target.labelled is not None and len(y) < len(order):
+                digest.update(np.packbits(target.labelled[order]).tobytes())
             if target.task == "regression":
                 # In float32, so that the last digit of how a CSV was parsed does not count.
-                digest.update((target.y[order] + 0.0).astype("<f4").tobytes())
+                digest.update((y + 0.0).astype("<f4").tobytes())
             else:
                 labels = pa.array([text_of(label) for label in target.labels])
-                digest.update(as_lines(labels.take(target.y[order])))
+                digest.update(as_lines(labels.take(y)))
         return digest.hexdigest()
 
 

@@ -23,7 +23,7 @@ from kstack.data.tables import subsample, take
 from kstack.engine.results import Results
 from kstack.exceptions import KstackError
 from kstack.io.alignment import StackRows
-from kstack.io.scales import refuse_infinities
+from kstack.io.scales import is_on_target_scale, refuse_infinities
 from kstack.members.imported import IN_SAMPLE, Imported
 from kstack.messages import count, notice, some
 from kstack.scoring.kinds import missing_rows
@@ -66,7 +66,7 @@ class Auditor:
         if dataset.columns:
             _check_column_order(member, dataset)
         _check_correlation(member, dataset, z_score, oof_by_id)
-        if dataset.task == "regression":
+        if member.kind == "value":
             _check_target_scale(member, dataset)
         if not member.header:
             _check_zeros(member, dataset)
@@ -206,10 +206,9 @@ def _check_correlation(member: Imported, dataset: Dataset, z_score: float, by_id
 
 
 def _check_target_scale(member: Imported, dataset: Dataset) -> None:
-    truth = dataset.truth(subsample(np.arange(dataset.n_rows)))
-    median, spread = np.nanmedian(subsample(member.oof), axis=0), truth.std(axis=0)
-    low, high = np.quantile(truth, [0.01, 0.99], axis=0)
-    if np.any((median < low - spread / 2) | (median > high + spread / 2)):
+    if not is_on_target_scale(member.oof, dataset):
+        truth = dataset.truth(subsample(np.arange(dataset.n_rows)))
+        median = np.nanmedian(subsample(member.oof), axis=0)
         raise KstackError(
             f"{member.origin} is not on the target's scale: its median is "
             f"{np.ravel(median)[0]:.4g}, and the target's "

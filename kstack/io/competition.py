@@ -84,6 +84,7 @@ def read_folder(path: FilePath, options: dict[str, Any]) -> Competition:
         options["id"] = None
         train, test = read_tables(train_file, test_file, None, labels, reading)
     roles = [name for key in _COLUMN_OPTIONS for name in names_in(options.get(key))]
+    roles += names_in(options.get("meta")) or options.get("meta", ())
     unassigned = [name for name in train_only if find_column(roles, name) is None]
     answers = _answer_columns(sample, options["id"], test, train_only) if sample else []
     if "target" not in options:

@@ -26,7 +26,7 @@ from kstack.exceptions import KstackError
 from kstack.io.alignment import Join, StackRows, same_order
 from kstack.members.imported import Imported
 from kstack.messages import count, some
-from kstack.scoring.kinds import downcast
+from kstack.scoring.kinds import KINDS, downcast
 
 FORMAT = 1
 _METADATA_KEY = b"kstack"
@@ -295,8 +295,7 @@ def _match_columns(
 ) -> list[int] | None:
     """The file's column for each of the stack's, or None where there is only one."""
     theirs, ours = header["columns"], dataset.columns
-    regression = dataset.task == "regression"
-    if header["task"] != dataset.task or (header["kind"] == "value") != regression:
+    if header["task"] != dataset.task or header["kind"] not in KINDS[dataset.task]:
         raise KstackError(
             f"{path} holds {header['kind']}s for a {header['task']} task, and this stack is "
             f"{dataset.task}. Agree on task= and the metric."

@@ -18,12 +18,13 @@ from typing import Any, TypeAlias
 
 import cloudpickle
 
+from kstack._pickling import UNPICKLABLE
 from kstack._tags import BY_LOCATION, TAGS
 from kstack._typing import FilePath
 from kstack.data.dataset import Dataset
 from kstack.data.tables import example_rows
 from kstack.data.writers import written_atomically
-from kstack.engine.backends import UNPICKLABLE, pickling_by_value
+from kstack.engine.backends import pickling_by_value
 from kstack.engine.fingerprint import UnreadableError, fingerprint
 from kstack.engine.levels import Definition, Level, Levels
 from kstack.engine.predict import refuse_edited_code
@@ -47,11 +48,12 @@ _DEFINITION = ("cv", "seed", "mode", "holdout", "tuned")
 _DATASET = (
     *("X", "X_test", "targets", "metric", "ids", "test_ids", "groups", "group_names", "weights"),
     *("reserved", "types", "shift", "time", "id_parts", "test_keys", "has_pos_label"),
+    *("meta", "meta_test", "target_weights"),
 )
-_LEVEL = ("members", "inputs", "passthrough", "cv")
+_LEVEL = ("members", "inputs", "passthrough", "cv", "nested", "all_targets")
 _PREDICTIONS = (
     *("name", "oof", "test", "kind", "folds", "source", "threshold", "weights", "seconds"),
-    *("notes", "caveats", "by_split", "fitted_decision"),
+    *("notes", "caveats", "by_split", "fitted_decision", "weights_by_target", "n_seeds"),
 )
 _ENSEMBLE = ("models", "log", "thread_safe", "spec", "code", "reads")
 _SAMPLE = ("table", "name")
@@ -228,7 +230,7 @@ def _user_modules(definition: Definition) -> set[str]:
     members = [one for _, level in definition.levels for one in level.to_fit.values()]
     for one in (definition.dataset.metric, *members):
         with suppress(UnreadableError):
-            parts = (one.estimator, one.fit_params) if isinstance(one, Model) else one
+            parts = (one.estimator, one.fit_params, one.train_on) if isinstance(one, Model) else one
             modules |= fingerprint(parts).modules
     return modules
 

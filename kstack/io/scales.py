@@ -11,7 +11,7 @@ from kstack.messages import notice, suggest
 from kstack.scoring.kinds import downcast, missing_rows, to_log
 from kstack.scoring.predictions import some_covered
 
-_REGRESSION_KINDS = ("value", "log")
+_REGRESSION_KINDS = ("value", "log", "margin", "rank")
 #: The kind of prediction for each ``kind=`` of a classification.
 _CLASSIFICATION_KINDS: dict[str, Kind] = {
     "probability": "probability",
@@ -34,7 +34,10 @@ def on_stack_scale(
     refuse_infinities(oof, test, origin)
     found: Kind = "value"
     threshold, notes = 0.5, []
-    if dataset.task != "regression":
+    only_order = kind is None and dataset.task == "regression" and dataset.metric.needs == "order"
+    if only_order and not is_on_target_scale(oof, dataset):
+        kind = "margin"
+    if dataset.task != "regression" or kind in ("margin", "rank"):
         if kind is None and _are_percentages(oof, dataset):
             oof, test = oof / 100, None if test is None else test / 100
         found = (
@@ -59,6 +62,14 @@ def on_stack_scale(
         threshold=threshold,
         notes=tuple(notes),
     )
+
+
+def is_on_target_scale(oof: Array, dataset: Dataset) -> bool:
+    """Whether the median of a regression's predictions lies about within the target's range."""
+    truth = dataset.truth(subsample(np.arange(dataset.n_rows)))
+    median, spread = np.nanmedian(subsample(oof), axis=0), truth.std(axis=0)
+    low, high = np.quantile(truth, [0.01, 0.99], axis=0)
+    return not np.any((median < low - spread / 2) | (median > high + spread / 2))
 
 
 def refuse_infinities(oof: Array, test: Array | None, origin: str) -> None:

@@ -1,22 +1,22 @@
 """The member interface: what a level gives its members, and what the engine asks of them.
 
 `Member.prepare` makes every check that needs no fit, and returns a `Prepared` for each target.
-`Prepared.fit` takes a `Fold`, and returns a `FoldResult`.
+`Prepared.fit` takes a `FoldContext`, and returns a `FoldResult`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import pandas as pd
 
-from kstack._typing import Array, FitInfo, Kind, Rows, Subset, Table
+from kstack._typing import Array, Batch, FitInfo, Kind, Rows, Subset, Table
 from kstack.data.dataset import Dataset
 from kstack.data.folds import Folds
-from kstack.data.tables import append_columns, select, take
+from kstack.data.tables import append_columns, select, take, take_optional
 from kstack.data.target import Target, perfect_predictors
 from kstack.scoring.kinds import to_log
 from kstack.scoring.predictions import Predictions
@@ -31,6 +31,7 @@ VERSIONS = {
     "catboost": 1,
     "the recipe's steps": 1,
     "combiners": 1,
+    "functions": 1,
     "decisions among many classes": 2,
     "scikit-learn's stacking": 1,
     # Narrower kinds. Each holds only the fits that its version 2 changed.
@@ -46,6 +47,10 @@ VERSIONS = {
     "weights for a target's own classes": 2,
 }
 
+#: What picks an early-stopped fit's round: halves of its validation rows, or else a holdout of its
+#: training rows, after which it may be fitted again on all of those.
+Stopping: TypeAlias = Literal["validation", "holdout", "holdout, then all"]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Inputs:
@@ -53,9 +58,12 @@ class Inputs:
 
     dataset: Dataset
     is_test: bool
-    #: The predictions for these rows of each member that the level sees. Level 1 sees none.
+    #: The members that the level sees, and their predictions for these rows. Level 1 sees none.
+    below: Mapping[str, Predictions]
     predictions: Mapping[str, Array]
     passthrough: bool = False
+    #: Whether each target's table has the predictions for the other targets too.
+    all_targets: bool = False
     # Members that get the very same table have it hashed, and sent to workers, only once.
     _tables: dict[Hashable, Table] = field(default_factory=dict, init=False)
 
@@ -80,6 +88,8 @@ class Inputs:
         X : table, optional
             Takes the place of the stack's features, and is passed through at any level.
         """
+        if self.all_targets:
+            target = None
         if X is not None:
             return self._select(self._join(X, target, log), features, target)
         with_id_parts = self.dataset.uses_id_parts(features)
@@ -92,6 +102,11 @@ class Inputs:
         if selected not in self._tables:
             self._tables[selected] = self._select(self._tables[key], features, target)
         return self._tables[selected]
+
+    @property
+    def meta(self) -> pd.DataFrame | None:
+        """The ``meta`` columns that may be shown for these rows when they are predicted."""
+        return self.dataset.meta_test if self.is_test else self.dataset.predictor_meta
 
     def arrays(self, target: int) -> list[Array]:
         """Each member's predictions for one target."""
@@ -120,8 +135,9 @@ class Inputs:
             return X
         columns: dict[str, Array] = {}
         for member in self.predictions:
+            takes_log = log and self.below[member].kind == "value"
             for name, values in self._columns(member, target).items():
-                columns[name] = to_log(values) if log else values
+                columns[name] = to_log(values) if takes_log else values
         frame = pd.DataFrame(columns)
         return frame if X is None else append_columns(frame, X)
 
@@ -148,27 +164,34 @@ class LevelData:
     #: The members that the level sees. Level 1 sees none.
     below: Sequence[Predictions] = ()
     passthrough: bool = False
+    all_targets: bool = False
     #: Whether the fitted models will predict new rows after the run.
     predicts_later: bool = False
+    #: Whether fits predict the test rows. Those that only serve a nested level do not.
+    predicts_test: bool = True
+    stopping: Stopping = "validation"
+    #: The members whose test predictions make pseudo-labelled rows: the teachers, and those below.
+    teachers: Mapping[str, Predictions] = field(default_factory=dict)
+    #: What each split is given instead, where that must be free of its validation labels.
+    by_split: Sequence["LevelData"] = ()
+    #: Reasons to doubt the score of any member of the level.
+    caveats: tuple[str, ...] = ()
     _leaks: dict[Hashable, list[Hashable]] = field(default_factory=dict, init=False)
 
     @cached_property
     def train(self) -> Inputs:
         """The training rows, with the out-of-fold predictions below."""
-        oof = {member.name: member.oof for member in self.below}
-        return Inputs(
-            dataset=self.dataset, is_test=False, predictions=oof, passthrough=self.passthrough
-        )
+        return self._inputs({member.name: member.oof for member in self.below}, is_test=False)
 
     @cached_property
     def test(self) -> Inputs | None:
         """The test rows, if there are any and every member below has predicted them."""
-        tests = {member.name: member.test for member in self.below if member.test is not None}
-        if self.dataset.X_test is None or len(tests) < len(self.below):
-            return None
-        return Inputs(
-            dataset=self.dataset, is_test=True, predictions=tests, passthrough=self.passthrough
-        )
+        return self._test_inputs(self.below) if self.predicts_test else None
+
+    @cached_property
+    def pseudo(self) -> Inputs | None:
+        """The test rows, as a member learns them with pseudo-labels."""
+        return self._test_inputs([self.teachers[member.name] for member in self.below])
 
     @property
     def predicts(self) -> bool:
@@ -179,18 +202,35 @@ class LevelData:
         """The first few features in ``X`` that each alone predict the target perfectly."""
         key = id(X), id(target)  # Members often share one table, which is then searched once.
         if key not in self._leaks:
-            number = self.dataset.targets.index(target)
-            stacked = self.train.column_names(self.train.predictions, number)
+            stacked = {
+                *self.train.predictions,
+                *self.train.column_names(self.train.predictions, None),
+            }
             columns = perfect_predictors(X, target, self.dataset.group_names)
             self._leaks[key] = list(islice((name for name in columns if name not in stacked), 3))
         return self._leaks[key]
 
+    def _test_inputs(self, members: Sequence[Predictions]) -> Inputs | None:
+        tests = {member.name: member.test for member in members if member.test is not None}
+        if self.dataset.X_test is None or len(tests) < len(members):
+            return None
+        return self._inputs(tests, is_test=True)
+
+    def _inputs(self, predictions: Mapping[str, Array], *, is_test: bool) -> Inputs:
+        return Inputs(
+            dataset=self.dataset,
+            is_test=is_test,
+            below={member.name: member for member in self.below},
+            predictions=predictions,
+            passthrough=self.passthrough,
+            all_targets=self.all_targets,
+        )
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Fold:
-    """The data and the resources of one fit. Each table is copied out when it is first read."""
+class FoldContext:
+    """The rows and the resources of one fit."""
 
-    source: "Prepared" = field(repr=False)
     #: The positions of the training and validation rows.
     train: Rows
     valid: Rows
@@ -202,30 +242,6 @@ class Fold:
     n_threads: int = 1
     #: The `FoldResult.info` of each fit that this one depends on, as a refit does on its folds.
     upstream: Sequence[FitInfo] = ()
-
-    @property
-    def X(self) -> Table:
-        return self._training_data.X
-
-    @property
-    def y(self) -> Array:
-        return self._training_data.y
-
-    @property
-    def sample_weight(self) -> Array | None:
-        return self._training_data.weights
-
-    @property
-    def X_valid(self) -> Table:
-        return self.source.take(self.valid)
-
-    @property
-    def X_test(self) -> Table | None:
-        return self.source.X_test
-
-    @cached_property
-    def _training_data(self) -> Subset:
-        return self.source.training_data(self.train)
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,7 +255,7 @@ class FoldResult:
     threshold: float = 0.5
     info: FitInfo = field(default_factory=dict)
     seconds: float = 0.0
-    #: If it is kept: a function from new rows to what ``test`` would hold for them.
+    #: If it is kept: a function from a `Batch` of new rows to what ``test`` would hold for them.
     model: Any = None
     #: A digest of each file and variable that the fit read. None if it was not traced.
     reads: Mapping[str, str] | None = None
@@ -260,14 +276,18 @@ class Prepared(ABC):
     n_seeds: int = 1
     #: Whether test rows are predicted by one more fit, on all rows.
     refit: bool = False
+    #: How many times the folds' rounds that refit trains for.
+    refit_factor: float = 1.0
 
     #: Whether that refit needs what the folds found out, such as their best rounds.
     refit_needs_folds: ClassVar[bool] = True
     #: Whether a fit is worth sending, with its data, to another process.
     worth_a_process: ClassVar[bool] = True
+    #: Whether a fit may depend on the number of its split.
+    sees_index: ClassVar[bool] = False
 
     @abstractmethod
-    def fit(self, fold: Fold) -> FoldResult:
+    def fit(self, fold: FoldContext) -> FoldResult:
         """Fit on a fold's training rows, and predict its validation and test rows."""
 
     @abstractmethod
@@ -280,8 +300,8 @@ class Prepared(ABC):
 
     def training_data(self, rows: Rows) -> Subset:
         """What a fit on some rows learns from."""
-        weights = None if self.weights is None else self.weights[rows]
-        return Subset(self.take(rows), self.target.y[rows], weights)
+        rows = self.target.labelled_rows(rows)
+        return Subset(self.take(rows), self.target.y[rows], take_optional(self.weights, rows))
 
     def caveats(self, level: LevelData) -> Iterable[str]:
         """Reasons to doubt its score, which also hold for whatever is built on it."""
@@ -351,8 +371,22 @@ class Member(ABC):
         """Make every check that needs no fit, and return what is fitted for each target."""
 
     @abstractmethod
-    def table(self, inputs: Inputs, target: int) -> Table:
+    def batch(self, inputs: Inputs, target: int) -> Batch:
         """What its fitted models for one target take, to predict some rows."""
+
+    @property
+    def teachers(self) -> Sequence[str]:
+        """The names of the members whose pseudo-labels it learns."""
+        return ()
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether its fits pick a round by labels that they do not learn."""
+        return False
+
+    def needs_nesting(self, members: Collection[str], passthrough: bool, dataset: Dataset) -> bool:
+        """Whether, above level 1, it learns from more than the predictions of ``members``."""
+        return False
 
     def why_cannot_predict(self) -> str | None:
         """Why it cannot predict new rows, if it cannot."""

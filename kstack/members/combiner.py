@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from kstack._typing import Array, Kind, Rows
+from kstack._typing import Array, Batch, Kind, Rows
 from kstack.combiners.base import Combiner, CombinerContext, MemberArrays
 from kstack.combiners.weights import BestWeights
 from kstack.data.dataset import join_targets
 from kstack.data.folds import Folds
 from kstack.data.target import Target
 from kstack.exceptions import KstackError
-from kstack.members.base import Fold, FoldResult, Inputs, LevelData, Member, Prepared
+from kstack.members.base import FoldContext, FoldResult, Inputs, LevelData, Member, Prepared
 from kstack.scoring.kinds import to_log
 from kstack.scoring.predictions import Predictions, common_rows, normalize_rows
 
@@ -36,16 +36,19 @@ class CombinerMember(Member):
         prepared = []
         for number, target in enumerate(dataset.targets):
             context = CombinerContext(
-                target=replace(target, name="", y=target.y[:0]),
+                target=replace(target.without_rows(), name=""),
                 kinds=[member.kind for member in level.below],
                 thresholds=[member.threshold for member in level.below],
                 log=dataset.metric.log,
             )
+            spec = self.combiner.for_level(context, names, dataset.metric)
+            metric = spec.metric_to_fit()
+            metric_data = None if metric is None else dataset.data_for(metric)
             prepared.append(
                 PreparedCombiner(
-                    spec=self.combiner.for_level(context, names, dataset.metric),
-                    X=self.table(level.train, number),
-                    X_test=None if level.test is None else self.table(level.test, number),
+                    spec=spec,
+                    X=MemberArrays(level.train.arrays(number), metric_data=metric_data),
+                    X_test=None if level.test is None else MemberArrays(level.test.arrays(number)),
                     target=target,
                     weights=dataset.weights,
                     log=dataset.metric.log,
@@ -55,8 +58,8 @@ class CombinerMember(Member):
             )
         return prepared
 
-    def table(self, inputs: Inputs, target: int) -> MemberArrays:
-        return MemberArrays(inputs.arrays(target))
+    def batch(self, inputs: Inputs, target: int) -> Batch:
+        return Batch(MemberArrays(inputs.arrays(target)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -71,12 +74,12 @@ class PreparedCombiner(Prepared):
 
     worth_a_process = False
 
-    def fit(self, fold: Fold) -> FoldResult:
-        combiner = copy.copy(self.spec)
-        combiner.fit_arrays(fold.X, fold.y, fold.sample_weight)
+    def fit(self, fold: FoldContext) -> FoldResult:
+        combiner, train = copy.copy(self.spec), self.training_data(fold.train)
+        combiner.fit_arrays(train.X, train.y, train.weights)
         model = FittedCombiner(combiner, self.log)
-        valid = model(fold.X_valid)
-        test = valid[:0] if fold.X_test is None else model(fold.X_test)
+        valid = model(Batch(self.take(fold.valid)))
+        test = valid[:0] if self.X_test is None else model(Batch(self.X_test))
         kind, threshold = combiner.output()
         info = {"weights": combiner.weights_.tolist()}
         return FoldResult(valid, test, kind, threshold, info, model=model)
@@ -88,7 +91,9 @@ class PreparedCombiner(Prepared):
         return self.X.take(rows)
 
     def key_data(self) -> Sequence[object]:
-        return [*self.X.arrays, *(() if self.X_test is None else self.X_test.arrays)]
+        tests = () if self.X_test is None else self.X_test.arrays
+        metric_data = () if self.X.metric_data is None else [self.X.metric_data]
+        return [*self.X.arrays, *tests, *metric_data]
 
     def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
         yield from self.spec.version_names()
@@ -112,8 +117,8 @@ class FittedCombiner:
     combiner: Combiner
     log: bool
 
-    def __call__(self, members: MemberArrays) -> Array:
-        combined = self.combiner.predict_arrays(members)
+    def __call__(self, batch: Batch) -> Array:
+        combined = self.combiner.predict_arrays(batch.X)
         return to_log(combined) if self.log else combined
 
 
@@ -128,7 +133,7 @@ def blend(members: Sequence[Predictions], combiner: Combiner) -> Predictions:
     below = [replace(member, name=str(k), test=None) for k, member in enumerate(members)]
     level = LevelData(dataset, folds, below)
     results = [
-        prepared.fit(Fold(source=prepared, train=rows, valid=rows, index=0))
+        prepared.fit(FoldContext(train=rows, valid=rows, index=0))
         for prepared in CombinerMember(combiner).prepare(level)
     ]
     oof = join_targets([folds.out_of_fold([result.valid]) for result in results])

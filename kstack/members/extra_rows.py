@@ -1,24 +1,43 @@
-"""Which of a member's extra rows would leak a fold's validation rows, and must be left out.
+"""A member's ``extra_rows``, and which of them would leak a fold's validation rows.
 
 Extra rows are matched to training rows once: as copies, by group, or by time. A fold then uses
 only those whose matches are all in its training part.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.util import hash_array
 from scipy import sparse
 
-from kstack._typing import Array, Rows, Table
+from kstack._typing import Array, Rows, Subset, Table
 from kstack.data.column_types import ColumnTypes
+from kstack.data.dataset import Dataset, meta_of
 from kstack.data.ids import texts_of
 from kstack.data.readers import find_column
 from kstack.data.shift import time_ranks
-from kstack.data.tables import align, recode
+from kstack.data.tables import (
+    align,
+    append_rows,
+    as_table,
+    column_for,
+    column_named,
+    names_in,
+    parsing_like,
+    recode,
+    select,
+    take_subset,
+    without,
+)
+from kstack.data.target import Target
+from kstack.data.validation import check_weights
 from kstack.exceptions import KstackError
+from kstack.members.base import LevelData
 from kstack.members.preprocessing import holds_collections, number_reader
+from kstack.messages import count
 
 #: Values that more training rows than this have in common describe a kind of row, not one row.
 _MAX_DUPLICATES = 10
@@ -31,12 +50,97 @@ _MAX_KEYS = 5
 Matches = tuple[Rows, Rows]
 
 
+@dataclass(frozen=True, eq=False)
+class ExtraRows:
+    """Rows that join a member's training parts."""
+
+    rows: Subset
+    #: The training rows that they repeat, or share a group or a time with.
+    matches: Sequence[Matches]
+    are_test_rows: bool = False
+
+    def usable_with(self, train: Rows) -> Subset:
+        """Those that a fit on ``train`` may learn from."""
+        usable = usable_with(train, self.matches, len(self.rows.y))
+        return self.rows if usable.all() else take_subset(self.rows, np.flatnonzero(usable))
+
+    def leaves_out_any(self, level: LevelData) -> bool:
+        """Whether any split goes without some of the rows."""
+        n_rows, splits = len(self.rows.y), level.folds.splits
+        return not all(usable_with(train, self.matches, n_rows).all() for train, _ in splits)
+
+
 def usable_with(train: Rows, matches: Sequence[Matches], n_extra: int) -> Array:
     """A mask of the extra rows that match no training row outside ``train``."""
     usable = np.ones(n_extra, bool)
     for codes, extra_codes in matches:
         usable &= ~np.isin(extra_codes, np.delete(codes, train))
     return usable
+
+
+@dataclass(frozen=True)
+class ExtraRowsReader:
+    """Checks ``extra_rows=``, and puts it in the form of a member's table."""
+
+    given: Sequence[Any]
+    level: LevelData
+    features: Sequence[Hashable] | None
+    #: The training table of ``data=``.
+    data: Table | None
+    allow_test_rows: bool
+    #: Whether the member is a ranker, which needs each row's group.
+    needs_queries: bool
+    #: Whether it is a function, which is given each row's group and ``meta``.
+    with_meta: bool
+
+    def read(self, like: Table, test: Table | None, target: Target) -> ExtraRows:
+        """The rows for a member that learns ``target`` from the table ``like``."""
+        if self.level.below:
+            raise KstackError("extra_rows= is for level 1: the level below has not predicted them.")
+        source, y, *weight = self.given
+        dataset, where = self.level.dataset, "extra_rows"
+        whole = self.level.train.table(None, X=self.data)
+        # A member's own tables need not have the stack's types under the same names.
+        types = dataset.types if self.data is None else replace(dataset.types, columns={})
+        table = as_table(source, where, parsing_like(whole, types, names_in(dataset.ids.name)))
+        X = unselected = without(table, dataset.reserved, dataset.X)
+        if dataset.id_parts and self.data is None and dataset.uses_id_parts(self.features):
+            ids = pd.Index(column_for(table, dataset.ids.name, "id", where))
+            X = pd.concat([X, dataset.id_parts.table(ids)], axis=1)
+        if self.features is not None and not isinstance(X, pd.DataFrame):
+            X = select(X, self.features)
+        X = align(X, like, types, where)
+        are_test_rows = test is not None and _are_test_rows(X, like, test, types)
+        if are_test_rows and not self.allow_test_rows:
+            raise KstackError(
+                "Its extra_rows are the test rows. If a member labelled them, they carry the "
+                "labels of every fold, and flatter the score. Use pseudo_labels='that member' "
+                "instead, or insist with allow_test_rows=True, which marks the score."
+            )
+        rows = Subset(
+            X=X,
+            y=_labels(y, dataset, target, X.shape[0]),
+            weights=_weights(weight[0], X.shape[0]) if weight else None,
+            groups=self._groups(table),
+            meta=meta_of(table, dataset.meta, dataset.types, where) if self.with_meta else None,
+        )
+        copies = match_copies(whole, unselected, like, X, types)
+        return ExtraRows(rows, copies + _match_groups_and_times(table, self.level), are_test_rows)
+
+    def _groups(self, table: Table) -> Rows | None:
+        """Each row's group. A row of no known group gets a number beyond those of the stack."""
+        names = self.level.dataset.group_names
+        if names is None or not (self.needs_queries or self.with_meta):
+            return None
+        column = _extra_column(table, names.name, self.level.dataset)
+        if column is None or column.hasnans:
+            if self.needs_queries:
+                raise KstackError(
+                    f"A ranker needs each extra row's query. Give them the column {names.name!r}."
+                )
+            return np.arange(len(names), len(names) + table.shape[0])
+        known = recode(column, texts_of(names).unique())
+        return np.where(known >= 0, known, len(names) + pd.factorize(column)[0])
 
 
 def match_copies(
@@ -89,6 +193,74 @@ def match_by_group(groups: Rows, names: pd.Index, column: pd.Series) -> list[Mat
     if not (codes >= 0).any():
         return []
     return [(texts.unique().get_indexer(texts)[groups], codes)]
+
+
+def _labels(y: Table, dataset: Dataset, target: Target, n_rows: int) -> Array:
+    """The extra rows' labels for a member's target, encoded as the stack's are."""
+    if target.y.ndim == 2:
+        return np.column_stack([_labels(y, dataset, one, n_rows) for one in dataset.targets])
+    if isinstance(y, pd.DataFrame):
+        y = column_named(y, target.name)
+        if y is None:
+            raise KstackError(f"The y of extra_rows lacks the column {target.name!r}.")
+    if target in dataset.targets and np.shape(y)[1:] == (len(dataset.targets),):
+        y = np.asarray(y)[:, dataset.targets.index(target)]
+    if np.shape(y) != (n_rows,):
+        raise KstackError(f"extra_rows has {count(n_rows, 'row')} and a y of shape {np.shape(y)}.")
+    return target.encode(pd.Series(np.asarray(y)), "The y of extra_rows")
+
+
+def _weights(given: Any, n_rows: int) -> Array:
+    if np.shape(given) not in ((), (n_rows,)):
+        raise KstackError(
+            f"extra_rows has {count(n_rows, 'row')} and a weight of shape {np.shape(given)}. "
+            "Give one number, or one for each row."
+        )
+    return check_weights(pd.Series(np.broadcast_to(given, n_rows)), "The weight of extra_rows")
+
+
+def _are_test_rows(extra: Table, X: Table, X_test: Table, types: ColumnTypes) -> bool:
+    """Whether the extra rows are mostly test rows, or hold most of those.
+
+    Where a table has few distinct rows, any rows coincide, as the training rows then show.
+    """
+    hashes, _ = _row_hashes(append_rows(X, X_test), extra, types)
+    train, test, added = np.split(hashes, np.cumsum([X.shape[0], X_test.shape[0]]))
+    distinct, counts = np.unique(train, return_counts=True)
+    if np.isin(added, distinct[counts == 1]).mean() > 0.5:
+        return False  # They are copies of training rows, which folds leave out as they must.
+    if len(added) == len(test) and np.array_equal(np.sort(added), np.sort(test)):
+        return not np.array_equal(np.sort(train), np.sort(test))
+    among_test = np.isin(added, test).mean() - np.isin(train, test).mean()
+    holding_test = np.isin(test, added).mean() - np.isin(train, added).mean()
+    return bool(max(among_test, holding_test) > 0.5)
+
+
+def _match_groups_and_times(table: Table, level: LevelData) -> list[Matches]:
+    """Match the extra rows by the columns that split the folds, where they have those."""
+    dataset, matches = level.dataset, []
+    groups, names = dataset.groups, dataset.group_names
+    if groups is not None and names is not None:
+        column = _extra_column(table, names.name, dataset)
+        if column is not None:
+            matches += match_by_group(groups, names, column)
+    if dataset.time is not None and level.folds.forward:
+        column = _extra_column(table, dataset.time.name, dataset)
+        if column is not None:
+            like = dataset.time.to_frame()
+            times = align(column.to_frame(dataset.time.name), like, dataset.types, "extra_rows")
+            matches += match_by_time(dataset.time, times.iloc[:, 0])
+    return matches
+
+
+def _extra_column(table: Table, name: Hashable, dataset: Dataset) -> pd.Series | None:
+    """A column of the extra rows, or a part of their ids."""
+    if name is None:
+        return None
+    if dataset.id_parts and name in dataset.id_parts.names:
+        ids = column_named(table, dataset.ids.name)
+        return None if ids is None else dataset.id_parts.table(pd.Index(ids))[name]
+    return column_named(table, name)
 
 
 def _share_repeated(hashes: Array) -> float:

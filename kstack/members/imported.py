@@ -11,7 +11,14 @@ from kstack.data.folds import Folds, PackedFolds
 from kstack.exceptions import KstackError
 from kstack.messages import count, some
 from kstack.scoring.kinds import missing_rows
-from kstack.scoring.predictions import PERFECT, TUNING_NOTES, Predictions
+from kstack.scoring.predictions import (
+    IMPORTS_NOT_NESTED,
+    LEARNS_TEST_ROWS,
+    NOT_NESTED,
+    PERFECT,
+    TUNING_NOTES,
+    Predictions,
+)
 
 #: What to do about rows that an import does not predict.
 Missing = Literal["error", "drop", "fill"]
@@ -19,6 +26,14 @@ Missing = Literal["error", "drop", "fill"]
 MIXED_FOLDS = "mixed folds"
 UNKNOWN_FOLDS = "folds unknown"
 IN_SAMPLE = "may be in-sample"
+_KNOWN_CAVEATS = (
+    MIXED_FOLDS,
+    UNKNOWN_FOLDS,
+    IN_SAMPLE,
+    NOT_NESTED,
+    IMPORTS_NOT_NESTED,
+    LEARNS_TEST_ROWS,
+)
 #: Separates a member's name from its version, as in ``ana/lgbm@1a2b3c4d``.
 VERSION_MARK = "@"
 
@@ -112,6 +127,6 @@ class Imported:
         elif not self.folds.agrees_with(folds.packed):
             caveats.append(MIXED_FOLDS)
         stated = [text for text in self.header.get("caveats", ()) if isinstance(text, str)]
-        caveats += [text for text in (MIXED_FOLDS, UNKNOWN_FOLDS, IN_SAMPLE) if text in stated]
+        caveats += [text for text in _KNOWN_CAVEATS if text in stated]
         caveats += [text for text in stated if text.endswith(PERFECT) and text.isprintable()]
         return tuple(dict.fromkeys(caveats))

@@ -4,12 +4,14 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from math import fsum, log2, sqrt
 from numbers import Integral
 from threading import Condition
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from sklearn.utils import Tags, get_tags
 
 from kstack._compat import ESTIMATOR_TYPE, SKLEARN_SETTINGS
 from kstack.members.boosters import Booster
+from kstack.scoring.metrics import takes_weights
 
 BOOSTERS = ("xgboost", "lightgbm", "catboost")
 _SEED = re.compile("seed|random_state")
@@ -135,6 +138,35 @@ def _clones_itself(value: object) -> bool:
     return method is not None and method is not BaseEstimator.__sklearn_clone__
 
 
+# Functions.
+
+
+def is_function(value: object) -> bool:
+    """Whether a member is training code to call, and not an estimator."""
+    return callable(value) and not hasattr(value, "fit") and not isinstance(value, type)
+
+
+def function_name(function: object) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def keywords(function: Callable[..., object]) -> dict[str, Any]:
+    """The value of each argument that a function can be called without."""
+    arguments = inspect.signature(function).parameters.values()
+    defaults = {one.name: one.default for one in arguments if one.default is not one.empty}
+    return defaults | (function.keywords if isinstance(function, partial) else {})
+
+
+def is_generator(function: object) -> bool:
+    """Whether a function yields, also behind a partial, a decorator or an object's ``__call__``."""
+    while isinstance(function, partial):
+        function = function.func
+    candidates = function, inspect.unwrap(function), type(function).__call__  # type: ignore[arg-type]
+    return any(map(inspect.isgeneratorfunction, candidates))
+
+
 # Steps and nested estimators.
 
 
@@ -224,6 +256,38 @@ def estimator_type(estimator: object) -> str | None:
     if tags and tags.estimator_type:
         return str(tags.estimator_type)
     return getattr(estimator, ESTIMATOR_TYPE, None)
+
+
+def is_ranker(estimator: object) -> bool:
+    """Whether it is one of the boosters' rankers."""
+    booster = booster_for(estimator)
+    return booster is not None and isinstance(estimator, booster.ranker)
+
+
+def is_skorch(estimator: object) -> bool:
+    return "skorch" in _packages_of_bases(estimator)
+
+
+def accepts_weights(estimator: BaseEstimator) -> bool:
+    """Whether a last step's ``fit`` takes sample weights."""
+    # A wrapper passes them on as sample_weight=, which a pipeline inside it refuses, and skorch
+    # passes them to its module.
+    return takes_weights(estimator.fit) and not (takes_raw_table(estimator) or is_skorch(estimator))
+
+
+def may_learn_from_labels(step: object) -> bool:
+    """Whether a pipeline's step may use ``y``. Only scikit-learn's own say that they do not."""
+    tags = _tags(step)
+    return package_of(step) != "sklearn" or tags is None or bool(tags.target_tags.required)
+
+
+def supports_several_targets(estimator: object) -> bool:
+    """False for an estimator that is known to fit only one target at a time."""
+    tags = _tags(estimator)
+    if package_of(estimator) != "sklearn" or tags is None:
+        return "lightgbm" not in _packages_of_bases(estimator)
+    multi_label = tags.classifier_tags is not None and tags.classifier_tags.multi_label
+    return bool(tags.target_tags.multi_output or multi_label)
 
 
 def allows_nan(estimator: object) -> bool:
@@ -385,7 +449,10 @@ def gpus_of(estimator: object, *, automatic: bool = True) -> list[int] | None:
 
     With ``automatic``, an estimator that takes a GPU whenever there is one counts as using one.
     """
-    by_part = (_gpus_of_part(part, automatic) for part in iter_estimators(estimator))
+    parts: Iterable[object] = iter_estimators(estimator)
+    if callable(estimator) and is_function(estimator):
+        parts = [SimpleNamespace(**keywords(estimator))]
+    by_part = (_gpus_of_part(part, automatic) for part in parts)
     named = [gpus for gpus in by_part if gpus is not None]
     return sorted({gpu for gpus in named for gpu in gpus}) if named else None
 

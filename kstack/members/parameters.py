@@ -2,13 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
 from kstack.exceptions import KstackError
-from kstack.members.introspection import booster_for, clone, is_pipeline, parameters
+from kstack.members.introspection import (
+    booster_for,
+    clone,
+    is_function,
+    is_pipeline,
+    keywords,
+    parameters,
+)
 from kstack.members.model import Model
 from kstack.messages import some
 
@@ -19,6 +27,8 @@ MemberT = TypeVar("MemberT")
 def get_param(member: object, name: str) -> Any:
     """A parameter as `with_params` names it. None if it is unset, and ``...`` if unknown."""
     owner: BaseEstimator = member.estimator if isinstance(member, Model) else member
+    if is_function(owner):
+        return keywords(owner).get(name, ...)
     while is_pipeline(owner):
         step, name = _route(owner, name)
         owner = owner.named_steps[step]
@@ -36,6 +46,8 @@ def with_params(member: MemberT, settings: Mapping[str, object]) -> MemberT:
     try:
         if not isinstance(member, Model):
             return type(member)(**(parameters(member) or vars(member)) | dict(settings))
+        if is_function(member.estimator):
+            return replace(member, estimator=partial(member.estimator, **settings))
         estimator = clone(member.estimator)
         _set_params(estimator, clone(dict(settings)))
     except (TypeError, ValueError) as error:

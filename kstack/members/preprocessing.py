@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from kstack._typing import Array, Table
+from kstack._typing import Array, Encoding, Table
 from kstack.data.dates import as_times, is_iso
 from kstack.data.ids import texts_of
 from kstack.data.tables import recode
@@ -99,6 +99,13 @@ def learn_preparation(X: Table, input_tags: InputTags) -> Preparation:
     if sparse.issparse(X):
         return Preparation(fill=np.zeros(X.shape[1]))
     return Preparation(fill=np.array([_median(column) for column in X.T]))
+
+
+def learn_encoding(X: Table, encode: Encoding, *, allow_nan: bool) -> Preparation | None:
+    """Learn what ``encode=`` asks for."""
+    if encode == "none":
+        return None
+    return learn_preparation(X, InputTags(encode, allow_nan=allow_nan))
 
 
 def is_text(column: pd.Series) -> bool:

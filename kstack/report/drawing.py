@@ -192,7 +192,9 @@ def draw_confusion(
         raise KstackError(f"normalize={normalize!r} must be 'true', 'pred', 'all' or None.")
     number = target_number(dataset, target)
     true, y_pred, weights = true_and_predicted(member)
-    true, y_pred = dataset.by_target(true)[number], dataset.by_target(y_pred)[number]
+    known = dataset.targets[number].has_label(shared_rows([member]))
+    true, y_pred = dataset.by_target(true)[number][known], dataset.by_target(y_pred)[number][known]
+    weights = None if weights is None else weights[known]
     names = [label_text(label, 24) for label in dataset.targets[number].labels]
     size = len(names)
     table = confusion_matrix(
@@ -234,7 +236,8 @@ def draw_residuals(member: Predictions, target: Hashable | None, canvas: Canvas)
         raise KstackError(
             "Residuals are for regression, and this stack has classes. Use plot.confusion_matrix()."
         )
-    number, rows = target_number(dataset, target), shared_rows([member])
+    number = target_number(dataset, target)
+    rows = dataset.targets[number].labelled_rows(shared_rows([member]))
     true, y_pred = dataset.targets[number].y[rows], dataset.by_target(member.oof)[number][rows]
     if dataset.metric.log:
         true, y_pred = np.log1p(true), to_log(y_pred)
@@ -279,13 +282,19 @@ def draw_roc(
             f"The {count(len(rows), 'row')} that these members cover do not hold both sides of a "
             "ROC curve. Use a larger holdout, or choose another class."
         )
+    several = len(dataset.targets) > 1
+    labelled = {k: dataset.targets[k if several else 0].has_label(rows) for k in columns}
     names = [label_text(member.name) for member in members]
     ax = get_axes(canvas, 6.9 + _text_width(names), max(5, 0.22 * len(names) + 1))
     lines, areas = [], []
     for member, colour in zip(members, _colours(len(members)), strict=True):
         scores = member.oof[rows].reshape(len(rows), -1)
-        areas.append(np.mean([formulas.auc(truth[:, k], scores[:, k], weights) for k in columns]))
-        fpr, tpr = _mean_curve([_roc_curve(truth[:, k], scores[:, k], weights) for k in columns])
+        by_column = [
+            (truth[known, k], scores[known, k], None if weights is None else weights[known])
+            for k, known in labelled.items()
+        ]
+        areas.append(np.mean([formulas.auc(*arrays) for arrays in by_column]))
+        fpr, tpr = _mean_curve([_roc_curve(*arrays) for arrays in by_column])
         display = RocCurveDisplay(fpr=fpr, tpr=tpr, roc_auc=areas[-1]).plot(ax)
         if member is final:
             display.line_.set(color="black", linewidth=2, zorder=3)
@@ -312,7 +321,8 @@ def draw_regions(
     require_classes(dataset, "A picture of decision regions")
     for member in members:
         member.require_classes()
-    number, rows = target_number(dataset, target), subsample(shared_rows(members), _REGION_DOTS)
+    number = target_number(dataset, target)
+    rows = subsample(dataset.targets[number].labelled_rows(shared_rows(members)), _REGION_DOTS)
     pair = _two_features(dataset.X, features)
     xx0, xx1 = np.meshgrid(*(_grid_values(column) for _, column in pair.items()))
     grid = _typical_rows(pd.DataFrame(dataset.X), xx0.size)

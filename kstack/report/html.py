@@ -44,6 +44,8 @@ def overview(results: Results) -> str:
         if level.passthrough:
             sees.append("the features")
         source = f", on {' and '.join(sees)}" if number > 1 else ""
+        if definition.is_nested(number):
+            source += ", nested"
         members = some(level.members, 10) or "no members"
         parts.append(f"<li><b>Level {number}</b>{escape(source)}: {escape(members)}</li>")
     parts.append("</ul>")

@@ -9,7 +9,7 @@ from kstack._typing import Array, Rows
 from kstack.combiners.base import CombinerContext, MemberArrays, covariance
 from kstack.combiners.weights import calibration
 from kstack.data.dataset import Dataset, join_targets
-from kstack.data.tables import subsample
+from kstack.data.tables import subsample, take_optional
 from kstack.engine.results import Results
 from kstack.exceptions import KstackError
 from kstack.messages import some, suggest
@@ -108,7 +108,19 @@ def true_and_predicted(member: Predictions) -> tuple[Array, Array, Array | None]
     dataset, rows = member.dataset, shared_rows([member])
     y_pred = member.oof_labels[rows]
     true = join_targets([target.codes(target.y[rows]) for target in dataset.targets])
+    if true.ndim == 2:
+        # A missing label becomes a true negative, which counts in neither precision nor recall.
+        missing = _missing_labels(dataset, rows)
+        true[missing], y_pred[missing] = 0, 0
     return true, y_pred, None if dataset.weights is None else dataset.weights[rows]
+
+
+def _missing_labels(dataset: Dataset, rows: Rows) -> Array:
+    """Whether each of some rows lacks a label, with a column for each target."""
+    missing = np.ones((len(rows), len(dataset.targets)), bool)
+    for number, target in enumerate(dataset.targets):
+        missing[target.has_label(rows), number] = False
+    return missing
 
 
 def _residuals(member: Predictions, rows: Rows, weights: Array | None) -> Array:
@@ -119,6 +131,13 @@ def _residuals(member: Predictions, rows: Rows, weights: Array | None) -> Array:
         for target, values in zip(dataset.targets, dataset.by_target(y_pred), strict=True):
             arrays = MemberArrays([values])
             context = CombinerContext(target, [member.kind], [member.threshold])
-            parts.append(calibration(arrays, 0, target.y[rows], weights, context).combine(arrays))
+            known = np.arange(len(rows))[target.has_label(rows)]
+            model = calibration(
+                arrays.take(known), 0, target.y[rows[known]], take_optional(weights, known), context
+            )
+            parts.append(model.combine(arrays))
         y_pred = join_targets(parts)
-    return np.asarray(to_log(y_pred) - np.log1p(truth) if dataset.metric.log else y_pred - truth)
+    residuals = to_log(y_pred) - np.log1p(truth) if dataset.metric.log else y_pred - truth
+    if len(dataset.targets) > 1:
+        residuals[_missing_labels(dataset, rows)] = 0
+    return np.asarray(residuals)

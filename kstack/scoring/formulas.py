@@ -26,8 +26,8 @@ class Confusion(NamedTuple):
     squared_error: Array
 
 
-#: A metric of ``(y, y_pred, weights)``.
-Formula: TypeAlias = Callable[[Array, Array, Array | None], float]
+#: A metric of ``(y, y_pred, weights)``, and for some of one more value for each row.
+Formula: TypeAlias = Callable[..., float]
 #: A metric of labels, which gives a score for each confusion table.
 TableFormula: TypeAlias = Callable[[Confusion], Array]
 
@@ -84,6 +84,12 @@ def logloss(y: Array, probability: Array, weights: Array | None) -> float:
         right = probability[np.arange(len(y)), y]
     eps = np.finfo(np.float64).eps
     return -_mean(np.log(np.clip(right, eps, 1 - eps)), weights)
+
+
+def brier(y: Array, probability: Array, weights: Array | None) -> float:
+    if probability.ndim == 1:
+        return _mean((y - probability) ** 2, weights)
+    return _mean(((np.eye(probability.shape[1])[y] - probability) ** 2).sum(axis=1), weights)
 
 
 def on_labels(of_table: TableFormula) -> Formula:
@@ -144,6 +150,85 @@ def mae(y: Array, value: Array, weights: Array | None) -> float:
 def r2(y: Array, value: Array, weights: Array | None) -> float:
     spread = _mean((y - _mean(y, weights)) ** 2, weights)
     return 1 - _mean((y - value) ** 2, weights) / spread if spread else np.nan
+
+
+def mape(y: Array, value: Array, weights: Array | None) -> float:
+    return _mean(np.abs(y - value) / np.maximum(np.abs(y), np.finfo(np.float64).eps), weights)
+
+
+def smape(y: Array, value: Array, weights: Array | None) -> float:
+    """From 0 to 2. Predicting 0 for a 0 is no error."""
+    return _mean(np.nan_to_num(2 * np.abs(y - value) / (np.abs(y) + np.abs(value))), weights)
+
+
+def pinball(quantile: float) -> Formula:
+    """The formula for the loss that is least at this quantile."""
+    return lambda y, value, weights: _mean(
+        np.maximum(quantile * (y - value), (1 - quantile) * (value - y)), weights
+    )
+
+
+def pearson(y: Array, score: Array, weights: Array | None) -> float:
+    if np.ptp(y) == 0 or np.ptp(score) == 0:
+        return np.nan
+    y, score = (values - _mean(values, weights) for values in (y, score.astype(np.float64)))
+    spread = np.sqrt(_mean(y**2, weights) * _mean(score**2, weights))
+    return float(_mean(y * score, weights) / spread)
+
+
+def spearman(y: Array, score: Array, weights: Array | None) -> float:
+    weights = np.ones(len(y)) if weights is None else weights
+    return pearson(_ranks(y, weights), _ranks(score, weights), weights)
+
+
+def ndcg(k: int, *, exponential: bool) -> Formula:
+    """The formula for the mean NDCG of the queries' first ``k`` rows. Ties share their gains."""
+
+    def formula(y: Array, score: Array, weights: Array | None, groups: Array) -> float:
+        queries = np.unique(groups, return_inverse=True)[1]
+        gains = 2.0**y - 1 if exponential else y
+        best = _discounted_gains(gains, gains, queries, k)
+        by_query = _discounted_gains(gains, score, queries, k) / np.where(best > 0, best, np.inf)
+        if weights is not None:
+            weights = np.bincount(queries, weights) / np.bincount(queries)
+        return _mean(by_query, weights)
+
+    return formula
+
+
+def c_index(time: Array, score: Array, weights: Array | None, event: Array) -> float:
+    """Harrell's concordance index, where a higher score means a later event."""
+    weights = np.ones(len(time)) if weights is None else weights
+    # A row that is censored has outlasted an event at the same time.
+    places = 2 * np.unique(time, return_inverse=True)[1] + ~event
+    ranks = np.unique(score, return_inverse=True)[1]
+    concordant = comparable = np.float64(0)
+    # Each pair is counted at the highest bit in which its places differ, which takes n log² n.
+    for bit in range(int(places.max()).bit_length()):
+        is_later = ((places >> bit) & 1).astype(bool)
+        is_earlier = event & ~is_later
+        starts = (places >> (bit + 1)) * len(time)
+        later = (starts + ranks)[is_later]
+        order = later.argsort()
+        later, cumulative = later[order], np.append(0, weights[is_later][order].cumsum())
+        start, rank = starts[is_earlier], ranks[is_earlier]
+        first, lower, higher, end = (
+            cumulative[later.searchsorted(start + step)] for step in (0, rank, rank + 1, len(time))
+        )
+        concordant += weights[is_earlier] @ (end - (lower + higher) / 2)
+        comparable += weights[is_earlier] @ (end - first)
+    return float(concordant / comparable)
+
+
+def _discounted_gains(gains: Array, score: Array, queries: Array, k: int) -> Array:
+    """Each query's discounted cumulative gain, with its rows in the order of ``score``."""
+    order = np.lexsort((-score, queries))
+    gains, score, queries = gains[order], score[order], queries[order]
+    positions = np.arange(len(order)) - queries.searchsorted(queries)
+    discounts = np.where(positions < k, 1 / np.log2(positions + 2), 0)
+    ties = np.append(0, np.cumsum((np.diff(queries) != 0) | (np.diff(score) != 0)))
+    shared_gains = np.bincount(ties, gains) / np.bincount(ties)
+    return np.bincount(queries, shared_gains[ties] * discounts)
 
 
 def _mean(values: Array, weights: Array | None) -> float:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kstack._typing import Array, Kind, Need
+from kstack._typing import Array, Kind, Need, TaskType
 
 #: The kinds of prediction that a metric can score, by what the metric needs.
 TAKES: dict[Need, tuple[Kind, ...]] = {
@@ -11,6 +11,12 @@ TAKES: dict[Need, tuple[Kind, ...]] = {
     "top": ("probability", "margin", "rank", "label"),
     "label": ("probability", "margin", "rank", "label", "value"),
     "value": ("value", "probability", "label"),
+}
+#: The kinds of prediction that each task can have.
+KINDS: dict[TaskType, tuple[Kind, ...]] = {
+    "binary": ("probability", "margin", "rank", "label"),
+    "multiclass": ("probability", "margin", "rank", "label"),
+    "regression": ("value", "margin", "rank"),
 }
 #: The kind that a mean of each kind has. Only kinds with the same entry may be averaged together.
 #: The combiners that learn take any mix, since they first turn each into probabilities or logits.

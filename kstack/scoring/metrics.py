@@ -5,15 +5,15 @@ import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 
 from kstack._compat import is_regression_metric, scorer_parts, scorer_sign
-from kstack._typing import Array, Need, TaskType
-from kstack.data.target import ORDINAL_TASKS, RANKING_TASKS, Target
+from kstack._typing import Array, Need, Table, TaskType
+from kstack.data.target import ORDER_TASKS, ORDINAL_TASKS, RANKING_TASKS, Target
 from kstack.exceptions import KstackError
 from kstack.messages import some, suggest
 from kstack.scoring import formulas
@@ -25,12 +25,15 @@ _TASKS: dict[str, tuple[TaskType, ...]] = {
     "probability": _CLASSES,
     "label": (*_CLASSES, "regression"),
     "value": _VALUES,
+    "order": ORDER_TASKS,
 }
 DEFAULT_METRIC: dict[TaskType, str] = {
     "binary": "auc",
     "multiclass": "logloss",
     "regression": "rmse",
 }
+#: The metrics that take a parameter.
+_EXAMPLES = ("map@3", "ndcg@10", "ndcg_exp@10", "pinball@0.9", "c_index@event")
 #: scikit-learn's names for the same numbers.
 _SYNONYMS = {"roc_auc": "auc", "f1_macro": "macro_f1", "matthews_corrcoef": "mcc"}
 
@@ -43,11 +46,13 @@ class Metric:
     ----------
     func : callable
         ``func(y_true, y_pred)`` returns a number. ``y_true`` holds your own labels or values.
-        In a stack with sample weights it also gets ``sample_weight=``.
+        In a stack with sample weights it also gets ``sample_weight=``. If it has a parameter
+        called ``meta``, that is a frame with the stack's ``meta`` columns for the same rows.
     greater_is_better : bool
         Whether a higher score is a better one.
-    needs : {"probability", "label", "value"}
-        What ``y_pred`` holds, and so what a submission holds. Probabilities are those of the
+    needs : {"probability", "label", "value", "order"}
+        What ``y_pred`` holds, and so what a submission holds. "order" is any score that ranks the
+        rows of a binary or a numeric target. Probabilities are those of the
         positive class for a binary target, and otherwise a column per class in sorted order.
         If ``func`` takes the other class for positive, as scikit-learn's do with the one that
         sorts last, it gets ``y_true`` as 0 and 1, or else that class's probability.
@@ -56,7 +61,7 @@ class Metric:
     func: Callable[..., float]
     _: KW_ONLY
     greater_is_better: bool
-    needs: Literal["probability", "label", "value"]
+    needs: Literal["probability", "label", "value", "order"]
 
     def __post_init__(self) -> None:
         if self.needs not in _TASKS:
@@ -83,6 +88,9 @@ class Scoring:
     decides: bool = False
     #: The same metric on many confusion tables at once, which makes fitting a decision fast.
     of_table: formulas.TableFormula | None = None
+    #: What else ``formula`` takes for each row, and after `on`, that data for the rows to score.
+    reads: Literal["meta", "groups", "events"] | None = None
+    data: Table | None = field(default=None, repr=False, compare=False)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         # By name where it has one, since the bytecode of its formula suits only one Python.
@@ -98,6 +106,10 @@ class Scoring:
         metric, weighted = vars(self.formula)["source"]
         return partial(find_metric, weighted=weighted), (metric,)
 
+    def on(self, data: Table | None) -> "Scoring":
+        """The metric for some rows, given what it ``reads`` of them."""
+        return replace(self, data=data) if self.reads else self
+
     def measure(self, target: Target, y: Array, y_pred: Array, weights: Array | None) -> float:
         """Score one target. ``y_pred`` holds predictions, or class codes if labels are needed."""
         if self.needs == "label":
@@ -111,9 +123,9 @@ class Scoring:
         with quiet:
             if self.labelled and self.needs == "label":
                 y, y_pred = target.labels[y], target.labels[y_pred]
-            elif self.labelled and self.needs == "probability":
+            elif self.labelled and self.needs != "value" and target.task != "regression":
                 y, y_pred = self._as_function_expects(target, y, y_pred)
-            return self.formula(y, y_pred, weights)
+            return self._call(y, y_pred, weights)
 
     def gain(self, target: Target, y: Array, y_pred: Array, weights: Array | None) -> float:
         """The score, signed so that greater is better. It is -inf where undefined."""
@@ -137,6 +149,12 @@ class Scoring:
     def built_in(self) -> bool:
         return self.formula.__module__ == formulas.__name__
 
+    def _call(self, y: Array, y_pred: Array, weights: Array | None) -> float:
+        if self.reads is None:
+            return self.formula(y, y_pred, weights)
+        assert self.data is not None
+        return self.formula(y, y_pred, weights, self.data.copy())
+
     def _as_function_expects(
         self, target: Target, y: Array, probability: Array
     ) -> tuple[Array, Array]:
@@ -150,21 +168,19 @@ class Scoring:
             return labels[y], probability
         if target.task == "multiclass":
             return labels[y], probability[:, target.sorted_order]
+        codes = y if self.reads else np.arange(100) % 2  # Made-up rows would have no meta.
         for truth in (labels, np.arange(2)):
-            if self._prefers_second(truth):
+            if self._prefers_second(truth, codes):
                 return truth[y], probability
-        if self._prefers_second(labels[::-1]):
+        if self._prefers_second(labels[::-1], codes):
             return labels[y], 1 - probability
         return labels[y], probability
 
-    def _prefers_second(self, labels: Array) -> bool:
+    def _prefers_second(self, labels: Array, codes: Array) -> bool:
         """Whether the function reads a probability as that of the second of two labels."""
-        codes = np.arange(100) % 2
         right = np.where(codes, 0.9, 0.1) + np.linspace(-0.05, 0.05, len(codes))
         with suppress(TypeError, ValueError, LookupError, ZeroDivisionError):
-            good, bad = (
-                self.formula(labels[codes], p, np.ones(len(p))) for p in (right, 1 - right)
-            )
+            good, bad = (self._call(labels[codes], p, np.ones(len(p))) for p in (right, 1 - right))
             return self.sign * good > self.sign * bad
         return False
 
@@ -194,6 +210,12 @@ _BUILT_IN = {
         ),
         Scoring("mae", formulas.mae, "value", _VALUES, greater_is_better=False),
         Scoring("r2", formulas.r2, "value", _VALUES),
+        Scoring("mape", formulas.mape, "value", ("regression",), greater_is_better=False),
+        Scoring("smape", formulas.smape, "value", ("regression",), greater_is_better=False),
+        Scoring("brier", formulas.brier, "probability", _CLASSES, greater_is_better=False),
+        Scoring("pearson", formulas.pearson, "order", _VALUES),
+        Scoring("spearman", formulas.spearman, "order", _VALUES),
+        Scoring("c_index", formulas.c_index, "order", ("regression",), reads="events"),
     )
 }
 
@@ -213,16 +235,16 @@ def find_metric(metric: str | Metric, *, weighted: bool = False) -> Scoring:
             metric.greater_is_better,
             labelled=True,
             decides=True,
+            reads="meta" if _takes_meta(metric.func) else None,
         )
     if not isinstance(metric, str):
         raise KstackError(
             "metric= takes a name or a Metric. Wrap a function as "
-            "Metric(func, greater_is_better=..., needs='probability', 'label' or 'value')."
+            "Metric(func, greater_is_better=..., needs='probability', 'label', 'value' or 'order')."
         )
+    if "@" in metric:
+        return _with_parameter(metric)
     name = metric.lower()
-    if match := re.fullmatch(r"map@([1-9]\d*)", name):
-        formula = formulas.mean_average_precision
-        return Scoring(name, formula, "top", ("multiclass",), top=int(match[1]))
     return _BUILT_IN.get(_SYNONYMS.get(name, name)) or _from_scorer(name, weighted)
 
 
@@ -253,6 +275,11 @@ def suit_metric(targets: tuple[Target, ...], metric: Scoring) -> tuple[Target, .
                 f"{metric.name} scores ordered labels, and {target.name!r} is not whole numbers. "
                 "Number its levels, or choose a metric such as 'rmse'."
             )
+        if metric.reads == "groups" and target.y.min() < 0:
+            raise KstackError(
+                f"{metric.name} needs relevances of zero or more, and {target.name!r} goes down to "
+                f"{target.y.min():g}. Shift it, or choose a metric such as 'spearman'."
+            )
     if task == "regression" and metric.needs == "label":
         return tuple(_with_classes(target) for target in targets)
     return targets
@@ -266,12 +293,38 @@ def takes_weights(func: Callable[..., object]) -> bool:
     )
 
 
+def _takes_meta(func: Callable[..., object]) -> bool:
+    try:
+        return "meta" in inspect.signature(func).parameters
+    except (TypeError, ValueError):  # A compiled function may have no signature.
+        return False
+
+
+def _with_parameter(given: str) -> Scoring:
+    """A built-in metric with a name such as ``map@3``."""
+    family, _, parameter = given.partition("@")
+    family = family.lower()
+    name, is_count = f"{family}@{parameter}", re.fullmatch(r"[1-9]\d*", parameter)
+    if family == "map" and is_count:
+        formula = formulas.mean_average_precision
+        return Scoring(name, formula, "top", ("multiclass",), top=int(parameter))
+    if family in ("ndcg", "ndcg_exp") and is_count:
+        formula = formulas.ndcg(int(parameter), exponential=family == "ndcg_exp")
+        return Scoring(name, formula, "order", ORDER_TASKS, reads="groups")
+    if family == "pinball" and re.fullmatch(r"0?\.\d*[1-9]\d*", parameter):
+        formula = formulas.pinball(float(parameter))
+        return Scoring(name, formula, "value", ("regression",), greater_is_better=False)
+    if family == "c_index" and parameter:
+        return replace(_BUILT_IN["c_index"], name=name)
+    raise KstackError(f"There is no metric {given!r}. Write it like one of: {some(_EXAMPLES)}.")
+
+
 def _from_scorer(name: str, weighted: bool) -> Scoring:
     from sklearn.metrics import get_scorer, get_scorer_names
 
     if name not in get_scorer_names():
         raise KstackError(
-            f"There is no metric {name!r}. {suggest(name, [*_BUILT_IN, 'map@3'])} "
+            f"There is no metric {name!r}. {suggest(name, [*_BUILT_IN, *_EXAMPLES])} "
             "scikit-learn's scorer names work too."
         )
     scorer = get_scorer(name)
@@ -294,14 +347,20 @@ def _from_scorer(name: str, weighted: bool) -> Scoring:
 
 def _formula(name: str, func: Callable[..., float], weighted: bool) -> formulas.Formula:
     # Cache keys hash what these lambdas capture, so `func` must keep its name.
-    if not weighted:
-        return lambda y, predicted, _: float(func(y, predicted))
-    if not takes_weights(func):
+    if weighted and not takes_weights(func):
         raise KstackError(
             f"The stack has sample weights, but the metric {name!r} does not take sample_weight=. "
             "Add that argument, or choose another metric."
         )
-    return lambda y, predicted, weights: float(func(y, predicted, sample_weight=weights))
+    if _takes_meta(func) and weighted:
+        return lambda y, predicted, weights, meta: float(
+            func(y, predicted, sample_weight=weights, meta=meta)
+        )
+    if _takes_meta(func):
+        return lambda y, predicted, _, meta: float(func(y, predicted, meta=meta))
+    if weighted:
+        return lambda y, predicted, weights: float(func(y, predicted, sample_weight=weights))
+    return lambda y, predicted, _: float(func(y, predicted))
 
 
 def _with_classes(target: Target) -> Target:

@@ -12,7 +12,7 @@ import pandas as pd
 from kstack._typing import Array, Kind, Rows
 from kstack.data.dataset import Dataset, join_targets
 from kstack.data.folds import Folds, decision_splits
-from kstack.data.tables import subsample
+from kstack.data.tables import subsample, take_optional
 from kstack.exceptions import KstackError
 from kstack.scoring.kinds import TAKES, missing_rows
 from kstack.scoring.thresholds import (
@@ -25,6 +25,11 @@ from kstack.scoring.thresholds import (
 
 #: The leaderboard's notes on a score that tuning has made optimistic, and on those built on it.
 TUNING_NOTES = TUNED, BUILT_ON_TUNED = "tuned: selected on these folds", "built on tuned members"
+#: The caveats of a level that sees the features without nesting, and of one that cannot be nested
+#: in full.
+NOT_NESTED, IMPORTS_NOT_NESTED = "not nested", "imports not nested"
+#: The caveat of a member whose extra rows are the test rows.
+LEARNS_TEST_ROWS = "learns test rows labelled outside its folds"
 #: The end of the caveat about a feature that leaks the target.
 PERFECT = "alone predicts the target perfectly"
 
@@ -42,7 +47,9 @@ class Predictions:
     kind : {"probability", "margin", "rank", "label", "value"}
         Labels are one-hot encoded: 1 for the class that was predicted and 0 for the others.
     weights : Series or None
-        A combiner's weights, by member name.
+        A combiner's weights, by member name. With several targets, their mean.
+    weights_by_target : DataFrame or None
+        The same, with a column for each target.
     """
 
     name: str
@@ -54,7 +61,10 @@ class Predictions:
     source: Literal["fitted", "cached", "imported"]
     threshold: float = 0.5
     weights: pd.Series | None = None
+    weights_by_target: pd.DataFrame | None = None
     seconds: float = 0.0
+    #: How many seeds it is the mean of.
+    n_seeds: int = 1
     notes: tuple[str, ...] = ()
     #: Notes that also hold for whatever is built on these predictions.
     caveats: tuple[str, ...] = ()
@@ -110,6 +120,15 @@ class Predictions:
     def score(self) -> float:
         """The metric on all out-of-fold rows pooled; NaN where it refuses this kind."""
         return self._score_on(np.flatnonzero(self.covered))
+
+    @property
+    def scores_by_target(self) -> pd.Series:
+        """The metric for each target, on its labelled rows. `score` is their mean."""
+        names, rows = [target.name for target in self.dataset.targets], np.flatnonzero(self.covered)
+        if not self.scorable:
+            return pd.Series(np.nan, names, name=self.dataset.metric.name)
+        scores = self.dataset.target_scores(self._as_scored[rows], rows)
+        return pd.Series(scores, names, name=self.dataset.metric.name)
 
     @cached_property
     def fold_scores(self) -> Array:
@@ -191,22 +210,32 @@ class Predictions:
     def _score_on(self, rows: Rows) -> float:
         if not self.scorable or not len(rows):
             return np.nan
-        y_pred = self.oof_labels if self.dataset.metric.needs == "label" else self.oof
-        return self.dataset.score(y_pred[rows], rows)
+        return self.dataset.score(self._as_scored[rows], rows)
+
+    @property
+    def _as_scored(self) -> Array:
+        return self.oof_labels if self.dataset.metric.needs == "label" else self.oof
 
     def _default_decisions(self) -> list[Decision]:
         return [default_decision(target, self.threshold) for target in self.dataset.targets]
 
     def _fit_decisions(self, rows: Rows) -> list[Decision]:
-        dataset = self.dataset
-        weights = None if dataset.weights is None else dataset.weights[rows]
-        by_target = dataset.by_target(self.oof[rows])
-        return [
-            fit_decision(
-                values, target.y[rows], weights, target, dataset.metric, self.kind, self.threshold
+        dataset, decisions = self.dataset, []
+        for target, values in zip(dataset.targets, dataset.by_target(self.oof), strict=True):
+            known = target.labelled_rows(rows)
+            weights, metric = take_optional(dataset.weights, known), dataset.metric_on(known)
+            decisions.append(
+                fit_decision(
+                    values[known],
+                    target.y[known],
+                    weights,
+                    target,
+                    metric,
+                    self.kind,
+                    self.threshold,
+                )
             )
-            for target, values in zip(dataset.targets, by_target, strict=True)
-        ]
+        return decisions
 
 
 def normalize_rows(values: Array, kind: Kind, dataset: Dataset) -> Array:

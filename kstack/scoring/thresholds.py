@@ -103,7 +103,7 @@ def fit_decision(
 ) -> Decision:
     """The decision that scores best on these rows. ``y`` is in the form of `Target.y`."""
     start = default_decision(target, threshold)
-    if not is_fitted_for(metric, kind) or np.ptp(y) == 0:
+    if not is_fitted_for(metric, kind) or not len(y) or np.ptp(y) == 0:
         return start
     search = _BoundarySearch(target.codes(y), weights, target, metric)
     y_pred = y_pred.astype(np.float64)

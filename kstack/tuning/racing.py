@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from kstack._typing import Array, Rows
 from kstack.combiners.base import Combiner
 from kstack.combiners.weights import BestWeights
-from kstack.engine.levels import prepare_member
+from kstack.engine.levels import prepare_member, prepare_splits
 from kstack.engine.results import aggregate
 from kstack.engine.runner import LongestFirst, Policy, Runner
 from kstack.engine.tasks import MemberTasks, Task
@@ -112,7 +112,9 @@ class Objective:
         """A setting's tasks. Only its folds are scored, so it has no refit."""
         prepared = prepare_member(self.name, member, self.level)
         prepared = [replace(one, refit=False) for one in prepared]
-        return MemberTasks(self.name, prepared, self.level.folds, self.runner.context)
+        by_split = prepare_splits(self.name, member, self.level)
+        folds, context = self.level.folds, self.runner.context
+        return MemberTasks(self.name, prepared, folds, context, by_split=by_split)
 
     def candidate(self, params: Mapping[str, object], number: int = 0) -> Candidate:
         """A trial's setting, with what the cache has of it.

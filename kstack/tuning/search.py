@@ -4,6 +4,8 @@ import secrets
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
 from numbers import Integral
 from pathlib import Path
 
@@ -18,8 +20,9 @@ from kstack.combiners.base import Combiner
 from kstack.combiners.weights import BestWeights
 from kstack.engine.fingerprint import UnreadableError, digest, fingerprint
 from kstack.engine.levels import Definition, Levels
-from kstack.engine.results import Results
-from kstack.engine.run import deadline_after, level_data, run_levels, validate_levels
+from kstack.engine.nesting import Nesting
+from kstack.engine.results import Results, level_data
+from kstack.engine.run import deadline_after, member_error, policy_for, run_levels, validate_levels
 from kstack.engine.runner import Resources, Runner
 from kstack.engine.tasks import RunContext
 from kstack.exceptions import KstackError
@@ -100,6 +103,7 @@ def tune(
             _digest_of(metric, "The metric"),
             [runner.context.digests(other.oof) for other in objective.partners],
             definition.seed,
+            *map(runner.context.digests, definition.dataset.metric_inputs),
         )
         attrs = {"metric": metric.name, "goal": options.goal}
         # A study that is outdated is left as it is, and the next one begins beside it.
@@ -148,7 +152,9 @@ def _run_other_members(
     number = results.levels.number_of(name)
     validated = validate_levels(results, top=number)
     kind = validated[-1].pop(name)[0].expected_kind()
-    others = [other for other in results.levels[number].members if other != name]
+    levels = results.levels
+    students = levels.with_students([name])  # They cannot run without it.
+    others = [other for other in levels[number].members if other not in students]
     if options.goal == "stack" and not others:
         raise KstackError(
             f"goal='stack' tunes {name!r} for a blend with the rest of level {number}, and it is "
@@ -159,11 +165,18 @@ def _run_other_members(
             f"{name!r} predicts {kind}s, which have no {metric.name}. {GET_PROBABILITIES}, or "
             "tune it with goal='stack'."
         )
+    needed = others
     if options.goal == "solo" and not options.keep:
-        validated.pop()
-    run_levels(results, validated, runner, audit=audit_level)
+        needed = [other for other in others if name in levels.with_students([other])]
+    validated[-1] = {other: one for other, one in validated[-1].items() if other in needed}
+    run_levels(results, validated if needed else validated[:-1], runner, audit=audit_level)
     rest = [results[other] for other in others if other in results.predictions]
-    return level_data(results, number), rest
+    level = Nesting(results, runner).with_splits(
+        level_data(results, number), number, [name], partial(policy_for, runner, inf)
+    )
+    if level is None:
+        raise member_error(others, runner, results)
+    return level, rest
 
 
 def _best(study: optuna.Study) -> FrozenTrial | None:

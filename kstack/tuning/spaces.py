@@ -11,7 +11,14 @@ from sklearn.linear_model import LogisticRegression
 
 from kstack.combiners.base import Combiner
 from kstack.exceptions import KstackError
-from kstack.members.introspection import booster_for, imported_classes, last_step, parameters
+from kstack.members.introspection import (
+    booster_for,
+    imported_classes,
+    is_function,
+    keywords,
+    last_step,
+    parameters,
+)
 from kstack.members.model import Model, patience_of
 from kstack.members.parameters import get_param
 from kstack.messages import some
@@ -88,7 +95,7 @@ _GBLINEAR = {
 
 #: By the public paths of the classes, so that no library is imported for its space.
 _SPACES: dict[tuple[str, ...], Dimensions] = {
-    _both("lightgbm.LGBM"): {
+    (*_both("lightgbm.LGBM"), "lightgbm.LGBMRanker"): {
         **_BOOSTED,
         "num_leaves": Range(4, 128, log=True),
         "min_child_samples": Range(2, 200, log=True),
@@ -96,7 +103,7 @@ _SPACES: dict[tuple[str, ...], Dimensions] = {
         "colsample_bytree": Range(0.2, 1.0),
         "reg_lambda": Range(0.0, 20.0),
     },
-    _both("xgboost.XGB"): {
+    (*_both("xgboost.XGB"), "xgboost.XGBRanker"): {
         "learning_rate": Range(0.01, 0.3, log=True, default=0.3),
         "max_depth": Range(2, 10, default=6),
         "min_child_weight": Range(0.1, 50.0, log=True, default=1.0),
@@ -166,11 +173,12 @@ def built_in(name: str, member: Model | Combiner) -> BuiltIn:
     last, prefix = _unwrap(last_step(member.estimator) if isinstance(member, Model) else member)
     space = _space_for(last)
     if space is None:
+        what = "function" if is_function(last) else type(last).__name__
         message = (
-            f"There is no built-in space for {name!r}, a {type(last).__name__}. Pass space=, a "
+            f"There is no built-in space for {name!r}, a {what}. Pass space=, a "
             "function such as lambda trial: {'NAME': trial.suggest_float('NAME', 0, 1)}."
         )
-        if params := parameters(last):
+        if params := keywords(last) if is_function(last) else parameters(last):
             message += f" Its parameters are {some([prefix + param for param in params], 12)}."
         raise KstackError(message)
 

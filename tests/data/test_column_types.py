@@ -208,7 +208,9 @@ def test_a_members_data_and_extra_rows_get_types_too():
     texts, y = X.map("${:,}".format), X["x"].to_numpy() / 7
     members = {
         "own": Model(Ridge(), data=(texts[:60], texts[60:])),
-        "extra": Model(DecisionTreeRegressor(), extra_rows=(texts[60:], y[60:])),
+        "extra": Model(
+            DecisionTreeRegressor(), extra_rows=(texts[60:], y[60:]), allow_test_rows=True
+        ),
     }
     stack = quiet_stack(X[:60], X[60:], target=y[:60]).add_level(members).run()
     for name in members:
@@ -221,8 +223,7 @@ def test_a_target_may_be_an_amount_but_labels_stay_as_written():
     assert amounts.dataset.targets[0].y.tolist() == list(range(1000, 1060))
     labels = quiet_stack(X.assign(y=["10%", "20%"] * 30), target="y")
     assert labels.dataset.targets[0].labels.tolist() == ["10%", "20%"]
-    with pytest.raises(KstackError, match="missing or infinite in 20 rows"):
-        quiet_stack(X.assign(y=["0", "1", "?"] * 20), target="y")
+    assert len(quiet_stack(X.assign(y=["0", "1", "?"] * 20), target="y").folds.rows) == 40
 
 
 @pytest.mark.parametrize("labels", [["EU", "NA"], ["AS", "EU", "NA"]])
@@ -231,10 +232,10 @@ def test_na_is_a_label_among_codes(labels):
     assert quiet_stack("train.csv", target="y").dataset.targets[0].labels.tolist() == labels
 
 
-def test_na_among_other_labels_is_missing_unless_kept_raw():
+def test_na_among_other_labels_is_missing_unless_kept_raw(capsys):
     Path("train.csv").write_text("x,y\n" + "1,no\n2,yes\n3,NA\n" * 5)
-    with pytest.raises(KstackError, match="missing or infinite in 5 rows"):
-        quiet_stack("train.csv", target="y")
+    assert quiet_stack("train.csv", target="y").task == "binary"
+    assert "NA is a class, pass keep_raw=['y']" in capsys.readouterr().err
     assert quiet_stack("train.csv", target="y", keep_raw=["y"]).task == "multiclass"
 
 

@@ -78,7 +78,7 @@ def spoil(column, row, value):
 @pytest.mark.parametrize(
     ("train", "test", "options", "message"),
     [
-        (spoil("y", 3, np.nan), None, {}, r"missing or infinite in 1 row \(id: 103\)"),
+        (spoil("y", 3, np.inf), None, {}, r"missing or infinite in 1 row \(id: 103\)"),
         (spoil("id", 3, 100), None, {}, r"repeats 1 id \(100\)"),
         (spoil("id", 3, np.nan), None, {}, r"rows 3, counted from 0"),
         (lambda t: t[:0], None, {}, "has no rows"),

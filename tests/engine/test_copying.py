@@ -37,7 +37,7 @@ def test_one_estimator_that_is_edited_in_a_loop_gives_each_setting():
 
 
 def test_later_edits_reach_no_table_no_fit_parameter_and_no_combiner():
-    table, extra, extra_y = X.copy(), X_test[:20].copy(), np.zeros(20)
+    table, extra, extra_y = X.copy(), X_test[:20] + 1, np.zeros(20)
     weights, shares = np.arange(120.0), {"data": 1, "extra": 0, "weighted": 0}
     members = {
         "data": Model(Echo(), data=(table, X_test)),

@@ -14,7 +14,7 @@ from sklearn.svm import SVC
 
 from kstack import Model
 from kstack.data.target import Target
-from kstack.members.base import Fold, LevelData
+from kstack.members.base import FoldContext, LevelData
 from tests.helpers import BOOSTERS, Echo, booster, fit_one, numeric, quiet_stack
 
 TRAIN, VALID = np.arange(60, 120), np.arange(60)
@@ -26,7 +26,7 @@ def predictions_for(model, X, y, classes):
     target = Target("y", stack.task, y, np.array(classes))
     level = LevelData(replace(stack.dataset, targets=(target,)), stack.folds)
     [prepared] = (model if isinstance(model, Model) else Model(model)).prepare(level)
-    return prepared.fit(Fold(source=prepared, train=TRAIN, valid=VALID, index=0))
+    return prepared.fit(FoldContext(train=TRAIN, valid=VALID, index=0))
 
 
 class Nameless:

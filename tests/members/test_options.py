@@ -135,7 +135,7 @@ def test_fit_params_for_each_row_are_cut_to_the_fold(name):
     [
         ({"seeds": [1, 2]}, "how many seeds"),
         ({"early_stopping": True}, "patience in rounds"),
-        ({"refit": 1.25}, "refit=1.25 must be True, False or None"),
+        ({"refit": 1.25}, "refit=1.25 multiplies the rounds"),
         ({"log_target": "no"}, "log_target='no' must be True, False or None"),
         ({"features": lambda X: X}, "takes a list of columns.*FunctionTransformer"),
         ({"features": 2}, "takes a list of columns"),

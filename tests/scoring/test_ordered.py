@@ -79,7 +79,7 @@ def test_qwk_on_an_ordered_category_is_qwk_on_its_positions(levels):
     def run(y):
         stack = quiet_stack(X, X_test, target=y, metric="qwk", cv=3)
         members = {
-            "ridge": Model(Ridge(), extra_rows=(X_test[:3], y[:3])),
+            "ridge": Model(Ridge(), extra_rows=(X_test[:3] + 1, y[:3])),
             "logistic": LogisticRegression(),
             "booster": Model(booster("xgboost", rounds=5), early_stopping=2),
         }

@@ -9,9 +9,10 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
 from sklearn.base import BaseEstimator
 
-from kstack._typing import Array, FitInfo, Subset, Table
+from kstack._typing import Array, FitInfo, Link, Subset, Table
 from kstack.members.early_stopping import Stopper, StopperOptions
 from kstack.members.preprocessing import InputTags
 
@@ -21,7 +22,10 @@ ClassCodes: TypeAlias = Mapping[Any, int | None]
 
 @dataclass(frozen=True)
 class Training:
-    """One call of a booster's ``fit``, on prepared tables and with classes numbered from 0."""
+    """One call of a booster's ``fit``, on prepared tables and with classes numbered from 0.
+
+    Only a ranker's rows have ``groups``, and are then sorted by them.
+    """
 
     train: Subset
     fit_params: dict[str, Any]
@@ -36,6 +40,7 @@ class Booster(ABC):
     """
 
     library: ClassVar[str]
+    ranker: ClassVar[type]
     seed_names: ClassVar[tuple[str, ...]]
     round_names: ClassVar[tuple[str, ...]]
     patience_names: ClassVar[tuple[str, ...]]
@@ -46,6 +51,11 @@ class Booster(ABC):
     default_rounds: ClassVar[int] = 100
     #: The synonyms of other parameters.
     synonyms: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    #: The beginnings of the objectives whose margins are logarithms, and logits.
+    log_objectives: ClassVar[tuple[str, ...]]
+    logit_objectives: ClassVar[tuple[str, ...]]
+    #: Whether one fit on several targets can start from an offset.
+    offsets_several_targets: ClassVar[bool] = True
     #: What must also be set for ``subsample`` to have any effect.
     subsample_params: ClassVar[Mapping[str, object]] = {}
 
@@ -111,9 +121,15 @@ class Booster(ABC):
         """Whether a fit can be stopped by a callback that follows two eval sets."""
         return True
 
-    def fix_rounds(self, estimator: BaseEstimator, folds: Sequence[FitInfo]) -> None:
-        """Set up a refit to train as the early-stopped ``folds`` did."""
-        rounds = round(sum(fold["rounds"] for fold in folds) / len(folds))
+    def link(self, estimator: BaseEstimator) -> Link:
+        """How a regressor's predictions become its margins."""
+        objective = str(self.value(estimator, "objective")).lower()
+        if objective.startswith(self.log_objectives):
+            return "log"
+        return "logit" if objective.startswith(self.logit_objectives) else "identity"
+
+    def fix_rounds(self, estimator: BaseEstimator, rounds: int, folds: Sequence[FitInfo]) -> None:
+        """Set up a refit to train for ``rounds``, and otherwise as any stopped ``folds`` did."""
         estimator.set_params(**{self.setting(estimator, self.round_names)[0]: rounds})
 
     def info(self, estimator: BaseEstimator) -> FitInfo:
@@ -157,6 +173,20 @@ class Booster(ABC):
         self, estimator: BaseEstimator, method: str, X: Table, rounds: int | None, threads: int
     ) -> Array:
         """Call ``method`` of the model as it was after ``rounds``, or at its end."""
+
+    @abstractmethod
+    def margins(
+        self, estimator: BaseEstimator, X: Table, offset: Array, rounds: int | None, threads: int
+    ) -> Array:
+        """As `predict`, for the raw scores of a model that was fitted on top of an offset."""
+
+
+def query_weights(part: Subset) -> Array | None:
+    """The mean weight of each query's rows, for a library that weighs whole queries."""
+    if part.weights is None or part.groups is None:
+        return part.weights
+    queries = np.unique(part.groups, return_inverse=True)[1]
+    return np.asarray(np.bincount(queries, part.weights) / np.bincount(queries))
 
 
 def count_present(codes: ClassCodes) -> int:

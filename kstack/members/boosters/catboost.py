@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 from catboost.core import is_maximizable_metric
 
-from kstack._typing import Array, FitInfo, Table
+from kstack._typing import Array, FitInfo, Subset, Table
 from kstack.exceptions import KstackError
-from kstack.members.boosters import Booster, ClassCodes, Training, as_list
+from kstack.members.boosters import Booster, ClassCodes, Training, as_list, query_weights
 from kstack.members.early_stopping import Stopper, StopperOptions
 from kstack.members.preprocessing import InputTags
 from kstack.messages import some
@@ -42,6 +42,10 @@ Histories: TypeAlias = Mapping[str, Mapping[str, Sequence[float]]]
 
 class CatBoost(Booster):
     library = "catboost"
+    ranker = catboost.CatBoostRanker
+    log_objectives = ("poisson", "tweedie")
+    logit_objectives = ()
+    offsets_several_targets = False
     seed_names = ("random_state", "random_seed")
     round_names = ("n_estimators", "num_boost_round", "num_trees", "iterations")
     patience_names = ("early_stopping_rounds", "od_wait")
@@ -95,10 +99,12 @@ class CatBoost(Booster):
     def supports_two_eval_sets(self, estimator: catboost.CatBoost) -> bool:
         return self.params(estimator).get("task_type") != "GPU"
 
-    def fix_rounds(self, estimator: catboost.CatBoost, folds: Sequence[FitInfo]) -> None:
-        super().fix_rounds(estimator, folds)
+    def fix_rounds(
+        self, estimator: catboost.CatBoost, rounds: int, folds: Sequence[FitInfo]
+    ) -> None:
+        super().fix_rounds(estimator, rounds, folds)
         # The automatic learning rate follows the round count, which has just changed.
-        if self.value(estimator, "eta") is None:
+        if folds and self.value(estimator, "eta") is None:
             estimator.set_params(learning_rate=np.mean([fold["learning_rate"] for fold in folds]))
 
     def info(self, estimator: catboost.CatBoost) -> FitInfo:
@@ -188,6 +194,8 @@ class CatBoost(Booster):
         )
 
     def fit(self, estimator: catboost.CatBoost, training: Training) -> None:
+        if training.train.y.ndim == 2:
+            self._set_loss_for_several_targets(estimator)
         params, stopper = self.params(estimator), training.stopper
         given = {**params, **training.fit_params}
         train, *eval_sets = _pools(training, given, threads=params["thread_count"])
@@ -238,6 +246,24 @@ class CatBoost(Booster):
         with_variance = self.value(estimator, "loss_function") == "RMSEWithUncertainty"
         return y_pred[:, 0] if with_variance else y_pred
 
+    def margins(
+        self,
+        estimator: catboost.CatBoost,
+        X: Table,
+        offset: Array,
+        rounds: int | None,
+        threads: int,
+    ) -> Array:
+        model = _undo_shrinkage(estimator, rounds) if rounds else estimator
+        options = {"ntree_end": rounds or 0, "thread_count": threads}
+        return np.asarray(offset + catboost.CatBoost.predict(model, X, "RawFormulaVal", **options))
+
+    def _set_loss_for_several_targets(self, estimator: catboost.CatBoost) -> None:
+        if self.value(estimator, "loss_function") in (None, "RMSE", "Logloss"):
+            classifies = isinstance(estimator, catboost.CatBoostClassifier)
+            self.clear(estimator, self.names_for("loss_function"))
+            estimator.set_params(loss_function="MultiLogloss" if classifies else "MultiRMSE")
+
     def _reports_variants_of_its_metric(self, estimator: catboost.CatBoost) -> bool:
         """Whether the stopping metric is also reported with other options, or without weights."""
         loss = self.value(estimator, "loss_function")
@@ -286,9 +312,19 @@ def _pools(training: Training, options: Mapping[str, Any], threads: int) -> list
         # CatBoost carries on only from a model with the same labels.
         parts = [part._replace(y=labels[part.y]) for part in parts]
     return [
-        catboost.Pool(part.X, part.y, weight=part.weights, thread_count=threads, **special)
+        catboost.Pool(part.X, part.y, thread_count=threads, **_row_options(part), **special)
         for part in parts
     ]
+
+
+def _row_options(part: Subset) -> dict[str, Any]:
+    """What a pool takes for each row, beside its features and its label."""
+    if part.groups is None:
+        return {"weight": part.weights, "baseline": part.offset}
+    weights = query_weights(part)
+    if weights is not None:
+        weights = weights[np.unique(part.groups, return_inverse=True)[1]]
+    return {"group_id": part.groups, "group_weight": weights, "baseline": part.offset}
 
 
 def _listed_columns(
@@ -308,11 +344,9 @@ def _find_metric(metric: object, reported: Sequence[str]) -> tuple[str, bool]:
         return type(metric).__name__, metric.is_max_optimal()
     wanted, options = _parse_metric(metric)
     families = (wanted,) if metric else _DEFAULT_LOSSES
-    candidates = next(
-        found
-        for family in families
-        if (found := [name for name in reported if _parse_metric(name)[0] == family])
-    )
+    by_family = ([name for name in reported if _parse_metric(name)[0] == one] for one in families)
+    # A ranking loss such as YetiRank has no value, and CatBoost reports a metric in its place.
+    candidates = next(filter(None, by_family), reported[:1])
     # CatBoost respells the options, and may report one metric under several settings of them.
     name = min(candidates, key=lambda name: len(_parse_metric(name)[1] ^ options))
     # CatBoost's own test fails on the multiclass kinds of AUC.

@@ -1,35 +1,36 @@
 """Fitting a booster on one fold, with or without early stopping, whatever its library."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 
-from kstack._typing import Array, FitInfo, Rows, Subset, Table
+from kstack._typing import Array, Encoding, FitInfo, Rows, Subset, Table
+from kstack.data.tables import take_subset
 from kstack.data.target import Target
 from kstack.exceptions import KstackError
-from kstack.members.base import Fold, FoldResult
+from kstack.members.base import FoldContext
 from kstack.members.boosters import Booster, Training
 from kstack.members.early_stopping import (
     HOLDOUT_SHARES,
     Stopper,
-    StoppingSplit,
-    hold_out,
-    stopping_split,
+    StopperOptions,
     validation_halves,
 )
-from kstack.members.estimator import EstimatorWrapper, PreparedEstimator, without_step_prefixes
+from kstack.members.estimator import EstimatorWrapper, is_per_row, without_step_prefixes
 from kstack.members.introspection import last_step
+from kstack.members.offsets import from_margins, link_of
 from kstack.members.preprocessing import learn_preparation
+from kstack.members.stopped_fits import StopsEarly
 from kstack.messages import some
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PreparedBooster(PreparedEstimator):
+class PreparedBooster(StopsEarly):
     """A `Model` on one target, whose estimator is a booster or a pipeline that ends in one."""
 
     booster: Booster
@@ -39,7 +40,7 @@ class PreparedBooster(PreparedEstimator):
         yield from self._option_version_names
         if not self.spec.patience:
             return
-        cross = self.booster.supports_two_eval_sets(self._last)
+        cross = self._supports_two_eval_sets
         halves = validation_halves(valid, self.groups) if cross else ()
         if self.forward or (cross and not halves):
             yield "stopping on training rows"
@@ -49,103 +50,33 @@ class PreparedBooster(PreparedEstimator):
             yield "stopping on a single class"
 
     def _new_model(
-        self, fold: Fold, eval_sets: Sequence[Rows] = (), stopper: Stopper | None = None
+        self, fold: FoldContext, eval_sets: Sequence[Rows] = (), stopper: Stopper | None = None
     ) -> "BoosterWrapper":
-        """An unfitted copy. It trains for as long as any early-stopped ``upstream`` fits did."""
         estimator = self._clone(fold)
-        if stopped := [info for info in fold.upstream if "rounds" in info]:
-            self.booster.fix_rounds(last_step(estimator), stopped)
+        if rounds := self._fixed_rounds(fold):
+            stopped = [info for info in fold.upstream if "rounds" in info]
+            self.booster.fix_rounds(last_step(estimator), rounds, stopped)
         return BoosterWrapper(
             estimator,
-            self._target_without_y(),
+            self.target.without_rows(),
+            self.spec.encode,
             booster=self.booster,
             threads=fold.n_threads,
             eval_sets=[self._subset(rows) for rows in eval_sets],
             stopper=stopper,
         )
 
-    def _fit_with_early_stopping(self, fold: Fold) -> FoldResult | None:
-        if not self.spec.patience or fold.index is None:
-            return None  # A refit takes its number of rounds from the folds.
-        cross = self.booster.supports_two_eval_sets(self._last)
-        split = stopping_split(
-            fold.train, fold.valid, self.groups, forward=self.forward, cross=cross, times=self.times
-        )
-        if len(split.eval_sets) == 2:
-            return self._fit_on_halves(fold, split)
-        info: FitInfo = {}
-        if holdout := self._usable_holdout(fold.train, HOLDOUT_SHARES):
-            model, stopper, info = self._fit_until_stopped(fold, holdout)
-            if not (cross or self.forward):
-                return self._predict(model, fold, info=info, rounds=stopper.start + info["rounds"])
-        # The holdout has only set the number of rounds, and the fold learns from all its rows.
-        model = self._new_model(replace(fold, upstream=[info]))
-        model.fit(replace(fold), self._fit_params(fold))
-        return self._predict(model, fold, info=info)
+    @property
+    def _max_rounds(self) -> int:
+        return self.booster.rounds(self._last)
 
-    def _fit_on_halves(self, fold: Fold, split: StoppingSplit) -> FoldResult:
-        """Stop on both halves of the validation rows, and predict each at the other's round."""
-        # A half with a single class cannot pick a round. Training rows pick one in its place,
-        # since the other half must not be predicted at the round that it picked itself.
-        fixed = {}
-        if unusable := [k for k, rows in enumerate(split.eval_sets) if not self._can_score(rows)]:
-            fixed = dict.fromkeys(unusable, self._rounds_from_holdout(fold))
-        model, stopper, info = self._fit_until_stopped(fold, split, fixed)
+    @property
+    def _supports_two_eval_sets(self) -> bool:
+        return self.booster.supports_two_eval_sets(self._last)
 
-        first_rows, second_rows = split.eval_sets
-        first_best, second_best = stopper.best
-        first = model.predict(self.take(first_rows), stopper.start + second_best)
-        second = model.predict(self.take(second_rows), stopper.start + first_best)
-        values = np.empty((len(fold.valid), *first.values.shape[1:]), first.values.dtype)
-        values[np.isin(fold.valid, first_rows)] = first.values
-        values[np.isin(fold.valid, second_rows)] = second.values
-        valid, rounds = first._replace(values=values), stopper.start + info["rounds"]
-        return self._predict(model, fold, info=info, rounds=rounds, valid=valid)
-
-    def _rounds_from_holdout(self, fold: Fold) -> int:
-        """The best round on training rows that are set aside, or the last if none can be."""
-        holdout = self._usable_holdout(fold.train, HOLDOUT_SHARES[1:])
-        if holdout is None:
-            return self.booster.rounds(self._last)
-        _, stopper, _ = self._fit_until_stopped(fold, holdout)
-        return stopper.best_overall()
-
-    def _fit_until_stopped(
-        self, fold: Fold, split: StoppingSplit, fixed: Mapping[int, int] | None = None
-    ) -> tuple["BoosterWrapper", Stopper, FitInfo]:
-        """Return the fitted model, its stopper, and what a refit needs to know."""
-        assert self.spec.patience is not None
-        sizes = [
-            len(rows) if self.weights is None else self.weights[rows].sum()
-            for rows in split.eval_sets
-        ]
-        fit_params = without_step_prefixes(self.spec.fit_params)
-        options = self.booster.stopper_options(self._last, fit_params)
-        stopper = Stopper(self.spec.patience, sizes, fixed=fixed, **options)
-        fold = replace(fold, train=split.train)
-        model = self._new_model(fold, split.eval_sets, stopper).fit(fold, self._fit_params(fold))
-        return model, stopper, {"rounds": stopper.best_overall(), **self.booster.info(model.last)}
-
-    def _usable_holdout(self, train: Rows, shares: Sequence[float]) -> StoppingSplit | None:
-        """The first holdout that can score a fit, and that leaves something to learn."""
-        for share in shares:
-            split = self._hold_out(train, share)
-            learnable = len(split.train) > 0 and not self._is_constant(split.train)
-            if learnable and self._can_score(split.eval_sets[0]):
-                return split
-        return None
-
-    def _hold_out(self, train: Rows, share: float) -> StoppingSplit:
-        return hold_out(train, share, self.groups, forward=self.forward, times=self.times)
-
-    def _can_score(self, rows: Rows) -> bool:
-        """Whether a loss on some rows is informative, which it is not on a single class."""
-        if self.target.task == "regression" and not self._response.classifies:
-            return True
-        if self.weights is not None:
-            rows = rows[self.weights[rows] > 0]
-        y = self.target.y[rows]
-        return bool((y != y[:1]).any())
+    @property
+    def _stopper_options(self) -> StopperOptions:
+        return self.booster.stopper_options(self._last, without_step_prefixes(self.spec.fit_params))
 
     @property
     def _last(self) -> BaseEstimator:
@@ -167,36 +98,61 @@ class BoosterWrapper(EstimatorWrapper):
         self,
         estimator: BaseEstimator,
         target: Target,
+        encode: Encoding | None,
         *,
         booster: Booster,
         threads: int,
         eval_sets: Sequence[Subset],
         stopper: Stopper | None,
     ) -> None:
-        super().__init__(estimator, target)
+        super().__init__(estimator, target, encode)
         self.booster = booster
         self.threads = threads
         self.eval_sets = eval_sets
         self.stopper = stopper
 
-    def fit(self, fold: Fold, fit_params: dict[str, Any]) -> Self:
-        (X, y, weights), fit_params = self._last_step_inputs(fold, fit_params)
+    def fit(self, train: Subset, fit_params: dict[str, Any]) -> None:
+        train, fit_params = self._last_step_inputs(train, fit_params)
+        X, y = train.X, train.y
         columns = list(X.columns) if isinstance(X, pd.DataFrame) else range(X.shape[1])
         input_tags = self.booster.input_tags(self.last, columns, fit_params)
         self.preparation = learn_preparation(X, input_tags)
         self._rename_columns_in_options(fit_params, self.preparation.names)
-        if self.response.classifies:
+        if self.response.has_classes:
             y = self._number_classes(y, fit_params)
             self._relabel_options()
-        eval_sets = [self._encode_eval_set(eval_set) for eval_set in self.eval_sets]
+        eval_sets = [self._for_library(self._encode_eval_set(part)) for part in self.eval_sets]
         self.eval_sets = ()  # The model may be kept, and must not hold rows.
-        train = Subset(self.preparation(X), y, weights)
+        if self.response.ranks and train.groups is not None:
+            order = train.groups.argsort(kind="stable")
+            fit_params |= {k: v[order] for k, v in fit_params.items() if is_per_row(v, len(y))}
+        train = self._for_library(train._replace(X=self.preparation(X), y=y))
         self.booster.fit(self.last, Training(train, fit_params, eval_sets, self.stopper))
         self._read_classes()
-        return self
 
-    def _call_response(self, X: Table, rounds: int | None) -> Any:
-        return self.booster.predict(self.last, self.response.method, X, rounds, self.threads)
+    def info(self) -> FitInfo:
+        return self.booster.info(self.last)
+
+    def _call_response(self, X: Table, offset: Array | None, rounds: int | None) -> Any:
+        if offset is None:
+            return self.booster.predict(self.last, self.response.method, X, rounds, self.threads)
+        margins = self.booster.margins(self.last, X, self._of_classes(offset), rounds, self.threads)
+        return from_margins(margins, link_of(self.last), self.target)
+
+    def _for_library(self, part: Subset) -> Subset:
+        """Some rows with an offset for the fold's classes, and by query for a ranker."""
+        if part.offset is not None:
+            part = part._replace(offset=self._of_classes(part.offset))
+        if not self.response.ranks or part.groups is None:
+            return part._replace(groups=None)
+        return take_subset(part, part.groups.argsort(kind="stable"))
+
+    def _of_classes(self, offset: Array) -> Array:
+        """A multiclass offset, for the classes that the fold has. Two classes have one margin."""
+        if self.target.task != "multiclass":
+            return offset
+        offset = offset[:, self.codes]
+        return offset[:, 1] - offset[:, 0] if len(self.codes) == 2 else offset
 
     def _rename_columns_in_options(
         self, fit_params: dict[str, Any], names: Mapping[Hashable, str]
@@ -232,15 +188,15 @@ class BoosterWrapper(EstimatorWrapper):
             ) from error
 
     def _encode_eval_set(self, eval_set: Subset) -> Subset:
-        X, y, weights = eval_set
-        if self.response.classifies:
+        y, weights = eval_set.y, eval_set.weights
+        if self.response.has_classes:
             y = pd.Index(self.codes).get_indexer(pd.Index(self.target.codes(y)))
             unseen = y < 0
             if unseen.any() and not unseen.all():
                 # A class that the training part lacks cannot be scored.
                 weights = np.where(unseen, 0.0, 1.0 if weights is None else weights)
             y = np.maximum(y, 0)
-        return Subset(self._transform(X), y, weights)
+        return eval_set._replace(X=self._transform(eval_set.X), y=y, weights=weights)
 
 
 def _renamed(option: object, names: Mapping[Hashable, str]) -> object:

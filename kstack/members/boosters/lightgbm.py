@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-from lightgbm import LGBMModel
+from lightgbm import LGBMModel, LGBMRanker
 from lightgbm.callback import CallbackEnv, EarlyStopException
 
 from kstack._compat import lightgbm_aliases, remove_lightgbm_kwargs
-from kstack._typing import Array, Table
+from kstack._typing import Array, Subset, Table
 from kstack.exceptions import KstackError
 from kstack.members.boosters import Booster, ClassCodes, Training, as_list, count_present
 from kstack.members.early_stopping import Stopper, StopperOptions
@@ -36,6 +36,9 @@ _ALIASES = {
 
 class LightGBM(Booster):
     library = "lightgbm"
+    ranker = LGBMRanker
+    log_objectives = ("poisson", "gamma", "tweedie")
+    logit_objectives = ("binary", "cross_entropy", "xentropy")
     seed_names = _ALIASES["seed"]
     round_names = _ALIASES["num_iterations"]
     patience_names = _ALIASES["early_stopping_round"]
@@ -133,22 +136,28 @@ class LightGBM(Booster):
         return InputTags("category", allow_nan=True, allow_inf=True, plain_names=True, floats=True)
 
     def fit(self, estimator: LGBMModel, training: Training) -> None:
-        X, y, weights = training.train
-        options = {"sample_weight": weights, **training.fit_params}
+        train, eval_sets = training.train, training.eval_sets
+        options: dict[str, Any] = {"sample_weight": train.weights, "init_score": train.offset}
+        if train.groups is not None:
+            options["group"] = _query_sizes(train)
+        options |= training.fit_params
         self._remove(estimator, self.patience_names)
         options["callbacks"] = [
             callback for callback in options.get("callbacks") or () if not _is_stopping(callback)
         ]
         if training.stopper:
-            tables, ys, set_weights = zip(*training.eval_sets, strict=True)
+            tables, ys = tuple(part.X for part in eval_sets), tuple(part.y for part in eval_sets)
             if "eval_X" in inspect.signature(estimator.fit).parameters:
                 options |= {"eval_X": tables, "eval_y": ys}
             else:
                 options["eval_set"] = list(zip(tables, ys, strict=True))
-            options["eval_sample_weight"] = list(set_weights)
+            options["eval_sample_weight"] = [part.weights for part in eval_sets]
+            options["eval_init_score"] = [part.offset for part in eval_sets]
+            if train.groups is not None:
+                options["eval_group"] = [_query_sizes(part) for part in eval_sets]
             metrics = self._choose_metrics(estimator, training.fit_params)
             options["callbacks"].append(partial(_report_losses, training.stopper, metrics))
-        estimator.fit(X, y, **options)
+        estimator.fit(train.X, train.y, **options)
 
     def predict(
         self, estimator: LGBMModel, method: str, X: Table, rounds: int | None, threads: int
@@ -156,10 +165,17 @@ class LightGBM(Booster):
         options = {"num_iteration": rounds} if rounds else {}
         return np.asarray(getattr(estimator, method)(X, **options))
 
+    def margins(
+        self, estimator: LGBMModel, X: Table, offset: Array, rounds: int | None, threads: int
+    ) -> Array:
+        return np.asarray(offset + estimator.predict(X, raw_score=True, num_iteration=rounds))
+
     def _choose_metrics(self, estimator: LGBMModel, fit_params: Mapping[str, Any]) -> slice:
         """Set up the metrics, and return which of each round's results decide when to stop."""
         if self._first_metric_only(estimator, fit_params):
             return slice(1)
+        if isinstance(estimator, LGBMRanker):
+            return slice(-1, None)  # It reports each cutoff from 1 up, and the first are noisy.
         given = fit_params.get("eval_metric")
         deltas = self.stopper_options(estimator, fit_params).get("min_delta", 0)
         if given and self.value(estimator, "metric") is None and np.size(deltas) == 1:
@@ -212,6 +228,11 @@ def _report_losses(stopper: Stopper, metrics: slice, env: CallbackEnv) -> None:
     if stopper.done([set_losses[metrics] for set_losses in losses.values()]):
         # Naming the last round as the best keeps every tree, so that any round can be asked for.
         raise EarlyStopException(env.iteration, results)
+
+
+def _query_sizes(part: Subset) -> Array:
+    assert part.groups is not None
+    return np.asarray(np.unique(part.groups, return_counts=True)[1])
 
 
 def _is_stopping(callback: object) -> bool:

@@ -6,12 +6,19 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from xgboost import XGBModel, XGBRFClassifier, XGBRFRegressor
+from xgboost import XGBModel, XGBRanker, XGBRFClassifier, XGBRFRegressor
 from xgboost.callback import EarlyStopping, TrainingCallback
 
 from kstack._compat import xgboost_min_delta
 from kstack._typing import Array, Table
-from kstack.members.boosters import Booster, ClassCodes, Training, as_list, count_present
+from kstack.members.boosters import (
+    Booster,
+    ClassCodes,
+    Training,
+    as_list,
+    count_present,
+    query_weights,
+)
 from kstack.members.early_stopping import Stopper, StopperOptions
 from kstack.members.preprocessing import InputTags
 
@@ -21,6 +28,9 @@ _MAXIMISED = ("auc", "aucpr", "pre", "map", "ndcg")
 
 class XGBoost(Booster):
     library = "xgboost"
+    ranker = XGBRanker
+    log_objectives = ("count:poisson", "reg:gamma", "reg:tweedie", "survival:")
+    logit_objectives = ("reg:logistic", "binary:logistic")
     seed_names = ("seed", "random_state")
     round_names = ("n_estimators",)
     patience_names = ("early_stopping_rounds",)
@@ -105,8 +115,13 @@ class XGBoost(Booster):
         return InputTags("ordinal" if exact else "category", allow_nan=True, plain_names=True)
 
     def fit(self, estimator: XGBModel, training: Training) -> None:
-        X, y, weights = training.train
-        options = {"sample_weight": weights, "verbose": False, **training.fit_params}
+        train, eval_sets = training.train, training.eval_sets
+        options: dict[str, Any] = {"sample_weight": query_weights(train), "verbose": False}
+        if train.offset is not None:
+            options["base_margin"] = train.offset
+        if train.groups is not None:
+            options["qid"] = train.groups
+        options |= training.fit_params
         callbacks = [
             callback
             for callback in estimator.callbacks or ()
@@ -117,14 +132,18 @@ class XGBoost(Booster):
                 training.stopper, _stopping_callback(estimator), estimator.eval_metric
             )
             callbacks.append(stop)
-            options["eval_set"] = [(part.X, part.y) for part in training.eval_sets]
-            options["sample_weight_eval_set"] = [part.weights for part in training.eval_sets]
+            options["eval_set"] = [(part.X, part.y) for part in eval_sets]
+            options["sample_weight_eval_set"] = [query_weights(part) for part in eval_sets]
+            if train.offset is not None:
+                options["base_margin_eval_set"] = [part.offset for part in eval_sets]
+            if train.groups is not None:
+                options["eval_qid"] = [part.groups for part in eval_sets]
         estimator.set_params(
             callbacks=callbacks or None,
             early_stopping_rounds=None,
             enable_categorical=estimator.tree_method != "exact",
         )
-        estimator.fit(X, y, **options)
+        estimator.fit(train.X, train.y, **options)
         # Inherited from a warm start, this would leave out every new round.
         estimator.get_booster().set_attr(best_iteration=None)
 
@@ -133,6 +152,12 @@ class XGBoost(Booster):
     ) -> Array:
         options = {"iteration_range": (0, rounds)} if rounds else {}
         return np.asarray(getattr(estimator, method)(X, **options))
+
+    def margins(
+        self, estimator: XGBModel, X: Table, offset: Array, rounds: int | None, threads: int
+    ) -> Array:
+        options: dict[str, Any] = {"iteration_range": (0, rounds)} if rounds else {}
+        return np.asarray(estimator.predict(X, output_margin=True, base_margin=offset, **options))
 
 
 ADAPTER = XGBoost()
