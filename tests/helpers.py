@@ -1,5 +1,6 @@
 """Tables, estimators and reference loops that many tests share."""
 
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 from catboost import CatBoostClassifier, CatBoostRegressor
 from lightgbm import LGBMClassifier, LGBMRegressor
+from matplotlib import pyplot
 from sklearn.base import BaseEstimator, clone
 from xgboost import XGBClassifier, XGBRegressor
 
@@ -101,6 +103,14 @@ def run_script(code, name="script.py", **options):
     Path(name).write_text(textwrap.dedent(code))
     command = [sys.executable, "-B", name]
     return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+
+def run_recipe(name, pictures=()):
+    pyplot.switch_backend("agg")
+    found = runpy.run_path(str(ROOT / "recipes" / f"{name}.py"), run_name="__main__")
+    pyplot.close("all")
+    assert {path.stem for path in Path().glob("*.png")} == {f"{name}_{one}" for one in pictures}
+    return found
 
 
 class Echo:

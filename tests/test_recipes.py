@@ -1,13 +1,11 @@
 """The recipes run, and the classics give their well-known figures."""
 
-import runpy
 import shutil
 from pathlib import Path
 
 import nbformat
 import pandas as pd
 import pytest
-from matplotlib import pyplot
 from nbclient import NotebookClient
 from numpy.testing import assert_allclose
 from sklearn.ensemble import RandomForestClassifier, StackingClassifier, VotingClassifier
@@ -20,15 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
-from tests.helpers import ROOT
-
-
-def run_recipe(name, pictures=()):
-    pyplot.switch_backend("agg")
-    found = runpy.run_path(str(ROOT / "recipes" / f"{name}.py"), run_name="__main__")
-    pyplot.close("all")
-    assert {path.stem for path in Path().glob("*.png")} == {f"{name}_{one}" for one in pictures}
-    return found
+from tests.helpers import ROOT, run_recipe
 
 
 def run_notebook(notebook, monkeypatch):
@@ -43,7 +33,9 @@ def run_notebook(notebook, monkeypatch):
     }
 
 
-@pytest.mark.parametrize("name", ["first_stack", "team_merge", "tuning"])
+@pytest.mark.parametrize(
+    "name", ["first_stack", "team_merge", "tuning", "pseudo_labels", "residuals", "metric_by_group"]
+)
 def test_a_competition_recipe_writes_a_submission(name):
     stack = run_recipe(name)["stack"]
     assert len(pd.read_csv("submission.csv")) == len(stack.final.test)

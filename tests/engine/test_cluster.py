@@ -109,3 +109,20 @@ def test_losing_a_worker_loses_nothing(client, tmp_path):
         stack.run()
     assert before - set(client.run(os.getpid).values())
     assert_allclose(stack["diesonce"].oof, stack["ridge"].oof)
+
+
+def test_a_generator_and_a_nested_level_give_the_local_numbers(client):
+    def shrinking(fold):
+        for alpha in (1000, 10, 0.1):
+            yield Ridge(alpha).fit(fold.X, fold.y)
+
+    def run():
+        X, y, X_test = numeric("regression")
+        stack = quiet_stack(X, X_test, target=y, cv=3).add_level([shrinking])
+        stack.add_level([Model(Ridge(), pseudo_labels="shrinking")], passthrough=True)
+        return stack.run(keep_models=True).final.oof, stack.predict(X_test)
+
+    with joblib.parallel_config(backend="dask"):
+        remote = run()
+    for got, expected in zip(remote, run(), strict=True):
+        assert_allclose(got, expected)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,9 @@ class Threads(Echo):
         (Threads(["cuda:1", "cuda:3"]), [1, 3]),
         (type("Forest", (Echo,), {"__module__": "cuml.ensemble"})(), []),
         (Ridge(), None),
+        (lambda fold: None, None),
+        (lambda fold, device="auto": None, []),
+        (partial(lambda fold, device="cpu": None, device="cuda:1"), [1]),
     ],
 )
 def test_each_librarys_way_of_asking_for_a_gpu(estimator, named):

@@ -8,7 +8,17 @@ from sklearn.linear_model import Ridge
 import kstack
 from kstack import Average, Model
 from kstack.engine.pool import visible_gpus
-from tests.helpers import booster, fit_one, numeric, plain_loop, quiet_stack, raw, sources
+from tests.helpers import (
+    ROOT,
+    booster,
+    fit_one,
+    numeric,
+    plain_loop,
+    quiet_stack,
+    raw,
+    run_recipe,
+    sources,
+)
 
 pytestmark = pytest.mark.skipif(not visible_gpus(), reason="there is no GPU")
 
@@ -53,3 +63,23 @@ def test_a_mixed_level_is_cached_tuned_kept_and_saved(library):
     stack.run(keep_models=True).save("stack.kstack")
     assert stack["gpu"].notes in ((), ("tuned: selected on these folds",))
     assert_allclose(kstack.load("stack.kstack").predict(X_test), stack.final.test, rtol=1e-4)
+
+
+def test_the_pytorch_recipe_trains_on_the_gpu_and_predicts_at_its_best_epoch():
+    pytest.importorskip("torch")
+    stack = run_recipe("pytorch_loop")["stack"]
+    assert stack["network"].score > 0.87
+    stack.run(keep_models=True).save("stack.kstack")
+    predicted = kstack.load("stack.kstack").predict_proba(
+        ROOT / "data/adult/test.csv", model="network"
+    )
+    assert_allclose(predicted[:, 1], stack["network"].test, atol=1e-4)
+
+
+@pytest.mark.parametrize("library", ON_GPU)
+def test_a_booster_starts_from_an_offset_on_a_nested_level(library):
+    X, y, X_test = numeric("regression", 600)
+    estimator = booster(library, "regression", 200, learning_rate=0.1, **ON_GPU[library])
+    stack = quiet_stack(X, X_test, target=y, cv=3).add_level({"base": Ridge()})
+    stack.add_level({"m": Model(estimator, offset="base", early_stopping=10)}, passthrough=True)
+    assert stack.run().final.score < 1.03 * stack["base"].score
