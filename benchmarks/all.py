@@ -19,6 +19,9 @@ OWN = [
         "tuning.py options --seeds 2",
         "tuning.py second --seeds 2",
         "estimators.py",
+        "own_code.py speed",
+        "own_code.py nesting",
+        "own_code.py pseudo",
     ),
     *("recipe.py", "size.py", "kills.py", "features.py", "scheduling.py"),
 ]
