@@ -24,6 +24,10 @@ _id_option = click.option("--id", help="The id column, if the sample does not te
 _pos_label_option = click.option(
     "--pos-label", metavar="LABEL", help="The class whose probability is submitted, of two."
 )
+_groups_option = click.option("--groups", help="A column whose values no fold may split.")
+_meta_option = click.option(
+    "--meta", metavar="COLUMN", multiple=True, help="A column for the metric, and not a feature."
+)
 _out_option = click.option(
     "--out",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -61,13 +65,11 @@ def main() -> None:
 @click.option("--target", multiple=True, help="The target column, if the sample does not tell.")
 @_id_option
 @_pos_label_option
-@click.option("--groups", help="A column whose values no fold may split.")
+@_groups_option
 @click.option(
     "--time", "time_column", metavar="COLUMN", help="A column by which folds run forward."
 )
-@click.option(
-    "--meta", metavar="COLUMN", multiple=True, help="A column for the metric, and not a feature."
-)
+@_meta_option
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of 1,234.")
 @click.option(
     "--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="The order in 01/02/24."
@@ -155,6 +157,8 @@ def run(
 @_id_option
 @_metric_option
 @_pos_label_option
+@_groups_option
+@_meta_option
 @click.option("--sample", type=_PATH, help="The sample submission.")
 @click.option(
     "--missing",
@@ -174,12 +178,11 @@ def blend(
     train: Path,
     target: tuple[str, ...],
     id: str | None,
-    metric: str | None,
-    pos_label: str | None,
     sample: Path | None,
     missing: "Missing",
     check: bool,
     out: Path,
+    **options: Any,
 ) -> None:
     """Blend prediction FILES, or folders of them, into a submission."""
     from kstack import Stack
@@ -188,7 +191,7 @@ def blend(
     from kstack.presets import unattended
 
     check_writable(out)
-    stack = Stack.from_competition(read_labels(files, train, target, id, sample, metric, pos_label))
+    stack = Stack.from_competition(read_labels(files, train, target, id, sample, options))
     imported = list(stack.add_predictions(files, missing=missing, check=check))
     if not imported:
         raise KstackError("There are no predictions to blend.")

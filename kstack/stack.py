@@ -245,8 +245,8 @@ class Stack:
             Its own folds, in any form that `Stack` takes.
         nested : bool, optional
             Whether each fold learns from lower models that were fitted without its validation
-            rows, which takes further fits. By default, if a member sees the features or has an
-            offset or pseudo-labels, since it could otherwise decode those rows' labels.
+            rows, which takes further fits. By default, if a member learns from the features or
+            ``meta``, or has an offset or pseudo-labels. It could otherwise decode those labels.
         all_targets : bool, default=False
             Whether its estimators see the predictions for every target, and not only their own.
         """

@@ -160,6 +160,31 @@ def test_a_function_on_all_the_targets_gets_nan_for_a_missing_label():
         assert_allclose(got.oof[valid[0]], Y.iloc[train].mean())
 
 
+def test_a_generator_on_all_the_targets_is_stopped_by_their_weights():
+    def one_then_other(fold):
+        assert fold.targets == ["p", "q"]
+        for errors in ([0, 5], [1, 0]):
+            yield lambda X, errors=errors: np.tile(fold.y.mean(axis=0) + errors, (len(X), 1))
+
+    X, Y, X_test = two_targets("regression")
+    for weights, expected in (({"p": 1, "q": 1}, [1, 0]), ({"p": 99, "q": 1}, [0, 5])):
+        got = fit_one(
+            Model(one_then_other, multi_output=True), X, Y / 100, X_test, target_weights=weights
+        )
+        assert_allclose(got.test[0], expected, atol=0.2)
+
+
+def test_an_import_and_the_weights_may_lack_what_has_no_label():
+    X, Y, _ = two_targets("regression")
+    Y = with_gaps(Y)
+    weights = np.where(Y.isna().all(axis=1), np.nan, 1.0)
+    stack = quiet_stack(X, target=Y, sample_weight=weights)
+    noise = np.random.RandomState(0).randn(120, 2)
+    stack.add_predictions(Y.to_numpy() + noise, name="m").run()
+    expected = np.sqrt(np.nanmean((noise + 0 * Y.to_numpy()) ** 2, axis=0))
+    assert_allclose(stack["m"].scores_by_target, expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("estimator", "gaps", "message"),
     [

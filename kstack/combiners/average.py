@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
@@ -142,6 +143,8 @@ class Average(_GivenWeights):
         self.context_ = context
         self.weights_ = self._normalised_weights(names)
         kinds = [AVERAGES_AS[kind] for kind in context.kinds]
+        if "value" not in kinds and context.log:
+            self.context_ = replace(context, log=False)  # Only values have a log scale.
         uncalibrated = next((kind for kind in kinds if kind in ("margin", "rank")), None)
         if self.how == "rank":
             if metric and metric.needs != "order" and context.target.task == "regression":

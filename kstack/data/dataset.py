@@ -387,16 +387,15 @@ class Dataset:
     def _events(self, name: str) -> Array:
         """Whether each row's event was observed: by the column ``name``, or the only such one."""
         assert self.meta is not None
-        columns = (
-            [self.meta_column(name, "The metric")] if name else [*map(self.meta.get, self.meta)]
-        )
-        flags = [column for column in columns if column is not None and column.isin([0, 1]).all()]
+        columns = [self.meta_column(one, "The metric") for one in ([name] if name else self.meta)]
+        flags = [one for one in columns if one.iloc[self.labelled_rows].isin([0, 1]).all()]
         if len(flags) != 1:
             raise KstackError(
                 "c_index needs one meta column that is 1 where the event was observed and 0 where "
-                f"the row is censored, and found {len(flags)}. Name it: metric='c_index@COLUMN'."
+                f"the row is censored, with no gaps, and found {len(flags)}. Name it, as in "
+                "metric='c_index@COLUMN'."
             )
-        return flags[0].to_numpy(bool)
+        return flags[0].isin([1]).to_numpy()
 
     def _append_id_parts(self, X: Table, ids: pd.Index | None) -> Table:
         assert self.id_parts is not None

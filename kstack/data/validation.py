@@ -83,9 +83,11 @@ def make_dataset(
     if groups is not None:
         group_codes, group_names = _encode_groups(_column_by_id(train, ids, groups, "groups"))
     if sample_weight is not None:
-        weights = check_weights(_column_by_id(train, ids, sample_weight, "sample_weight"))
+        given = _column_by_id(train, ids, sample_weight, "sample_weight")
+        unlabelled = np.all([column.isna() for column in columns], axis=0)
+        weights = check_weights(given.mask(unlabelled, 0) if unlabelled.any() else given)
     fold_columns = _fold_columns(train, cv)
-    meta_columns = _meta_columns(train, meta, columns)
+    meta_columns = _meta_columns(train, meta_names(meta, metric), columns)
 
     # All other columns are features.
     reserved = _reserved_columns(
@@ -137,6 +139,16 @@ def reading_options(
 ) -> ColumnTypes:
     """The arguments of `Stack` that say how tables are read. ``keep_raw`` may be a single name."""
     return ColumnTypes(decimal, date_order, tuple(names_in(keep_raw) or keep_raw or ()))
+
+
+def meta_names(meta: Collection[Hashable], metric: object) -> list[Hashable]:
+    """The columns that ``meta=`` names, and any that the metric does, as in ``c_index@event``."""
+    if isinstance(meta, pd.DataFrame | pd.Series):
+        raise KstackError("meta= takes column names. Put these columns in the tables themselves.")
+    names = names_in(meta) or list(meta)
+    if isinstance(metric, str) and metric.lower().startswith("c_index@"):
+        names.append(metric.partition("@")[2])
+    return names
 
 
 def read_tables(
@@ -297,13 +309,12 @@ def _report_unlabelled(dataset: Dataset) -> None:
 
 
 def _meta_columns(
-    train: Table, given: Collection[Hashable], targets: Sequence[pd.Series]
+    train: Table, names: Sequence[Hashable], targets: Sequence[pd.Series]
 ) -> pd.DataFrame | None:
     """The columns that ``meta=`` names."""
-    names = [given] if isinstance(given, str) else list(given)
     if not names:
         return None
-    if not isinstance(train, pd.DataFrame) or isinstance(given, pd.DataFrame | pd.Series):
+    if not isinstance(train, pd.DataFrame):
         raise KstackError(
             "meta= takes the names of columns of the training table. Put them in a frame as that "
             "table, and give members any matrix as Model(..., data=(X, X_test))."

@@ -28,7 +28,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 from joblib.externals.loky.backend import resource_tracker
 from scipy import sparse
 
-from kstack._pickling import UNPICKLABLE, dumps, loads
+from kstack._pickling import UNCOPYABLE, UNPICKLABLE, Snapshot, dumps, loads
 from kstack._typing import Table
 from kstack.engine.fingerprint import Digests, Fingerprint, UnreadableError, fingerprint, version_of
 from kstack.engine.reads import THREAD_VARIABLES, WORKER_VARIABLES
@@ -89,6 +89,12 @@ class SequentialBackend(Backend):
     """The caller's own thread."""
 
     def submit(self, task: Task, n_threads: int, device: str | None = None) -> TaskFuture:
+        if task.prepared.may_train_globals:
+            # As in a worker, or a model in a global would carry one fold's labels into the next.
+            modules = task.fingerprint.modules if task.fingerprint else ()
+            with suppress(*UNCOPYABLE), pickling_by_value(modules):
+                spec = Snapshot(task.prepared.spec).restore()
+                task = replace(task, prepared=replace(task.prepared, spec=spec))
         future = TaskFuture()
         future.set_result(run_task(task, n_threads))
         return future

@@ -1,7 +1,6 @@
 """Copying a member, so that later edits to what the user passed do not reach the stack."""
 
 import copy
-import pickle
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -12,13 +11,13 @@ import pandas as pd
 from scipy import sparse
 from sklearn.frozen import FrozenEstimator
 
+from kstack._pickling import UNCOPYABLE
 from kstack.engine.fingerprint import UnreadableError, fingerprint
 from kstack.members.introspection import clone, parameters
 from kstack.members.model import Model
 
 T = TypeVar("T")
 
-_UNCOPYABLE = (TypeError, ValueError, RuntimeError, AttributeError, pickle.PicklingError)
 #: The last copy of each large object, by the original's id, for as long as a member holds it.
 _copies = WeakValueDictionary[int, Any]()
 
@@ -32,7 +31,7 @@ def copy_member(member: T) -> T:
     for name in (field.name for field in fields(member) if field.name != "estimator"):
         vars(duplicate)[name] = _copy_value(getattr(member, name))
     # What cannot be copied is refused when the member is planned, or fails in its fit.
-    with suppress(*_UNCOPYABLE):
+    with suppress(*UNCOPYABLE):
         vars(duplicate)["estimator"] = _sharing_tables(member.estimator, clone(member.estimator))
     return duplicate
 
@@ -45,7 +44,7 @@ def _copy_value(value: Any) -> Any:
         return {key: _copy_value(item) for key, item in value.items()}
     if isinstance(value, str | int | float | None):
         return value
-    with suppress(UnreadableError, *_UNCOPYABLE):
+    with suppress(UnreadableError, *UNCOPYABLE):
         if (earlier := _copies.get(id(value))) is not None and _equal(earlier, value):
             return earlier
         duplicate = copy.deepcopy(value)

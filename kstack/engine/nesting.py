@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import TypeAlias
+from zlib import crc32
 
 import numpy as np
 
@@ -24,6 +25,9 @@ from kstack.members.base import LevelData, Member
 from kstack.members.imported import Imported
 from kstack.messages import count, some
 from kstack.scoring.predictions import IMPORTS_NOT_NESTED, Predictions
+
+#: Further splits are numbered up to about this.
+_MAX_INDEX = 10**6
 
 PolicyFor: TypeAlias = Callable[[Sequence[MemberTasks]], Policy]
 
@@ -72,7 +76,10 @@ class Nesting:
         self._sources: dict[Hashable, _Sources] = {}
         #: Equal rows are one array, which is then held and hashed once.
         self._rows: dict[bytes, Rows] = {}
-        self._n_further = Counter[str]()
+        levels = results.definition.levels
+        self._first_teachers = {
+            one for name in levels[1].to_fit for one in levels.teachers_of(name)
+        }
 
     def with_splits(
         self, data: LevelData, number: int, names: Sequence[str], policy_for: PolicyFor
@@ -87,7 +94,7 @@ class Nesting:
         by_split = [
             self._plan(number, split, teachers, is_outer=True) for split in data.folds.splits
         ]
-        if not self._run(self._pending(by_split), number, names, policy_for):
+        if not self._run(self._pending(by_split), number, policy_for):
             return None
         if any(sources.has_leaking_import for sources in by_split):
             data = replace(data, caveats=(*data.caveats, IMPORTS_NOT_NESTED))
@@ -168,7 +175,8 @@ class Nesting:
                 is_usual = self._number(name) == 1 and not self._stops_on_validation(name)
                 return self._fit(name, split, with_test=True, index=index if is_usual else None)
         rows = folds.in_time_order(folds.rows)
-        return self._fit(name, (rows[~hidden[rows]], np.flatnonzero(hidden)), with_test=True)
+        train = rows[: hidden[rows].argmax()] if folds.forward else rows[~hidden[rows]]
+        return self._fit(name, (train, np.flatnonzero(hidden)), with_test=True)
 
     def _fit_without(self, name: str, split: Split, hidden: Array) -> _Fit:
         """A fit on a split less the ``hidden`` rows, which it predicts too, so both share it."""
@@ -179,11 +187,14 @@ class Nesting:
         self, name: str, split: Split, *, with_test: bool = False, index: int | None = None
     ) -> _Fit:
         train, valid = (self._rows.setdefault(rows.tobytes(), rows) for rows in split)
+        # A teacher's fits serve its students on the same split as well.
+        with_test = with_test or name in self._first_teachers
         key = name, id(train), id(valid), with_test
         if key not in self._fits:
             if index is None:
-                index = len(self._results[name].folds) + self._n_further[name]
-                self._n_further[name] += 1
+                # It is part of a function's cache key, so it depends on nothing but the fit.
+                checksum = crc32(train.tobytes() + bytes(with_test), crc32(valid.tobytes()))
+                index = len(self._results[name].folds) + checksum % _MAX_INDEX
             teachers = tuple(self._member(name).teachers)
             sources = self._plan(self._number(name), (train, valid), teachers, with_test=with_test)
             self._fits[key] = _Fit(name, train, valid, index, sources)
@@ -220,10 +231,8 @@ class Nesting:
                 unvisited += fit.sources.fits()
         return list(pending)
 
-    def _run(
-        self, fits: Sequence[_Fit], number: int, names: Sequence[str], policy_for: PolicyFor
-    ) -> bool:
-        """Run the fits for some members of a level, and say whether all of them finished."""
+    def _run(self, fits: Sequence[_Fit], number: int, policy_for: PolicyFor) -> bool:
+        """Run the further fits for a level, and say whether all of them finished."""
         self._announce(fits, number)
         runner = self._runner
         for level in range(1, number + 1):
@@ -237,9 +246,8 @@ class Nesting:
                 members = [self._tasks(own, view) for own in by_name.values()]
                 runner.add(members)
                 for member in members:
-                    # They are kept from pruning for as long as the same members need them.
-                    runner.store.record_use(
-                        [member], f"for {names[0]}", self._results.dataset, runner.context.digests
+                    runner.store.record_further_fits(
+                        member, self._results.dataset, runner.context.digests
                     )
                 runner.run(policy_for(members), f"Level {level}, for level {number}")
                 if any(runner.finished_seeds(one) < one.n_seeds for one in members):
@@ -255,11 +263,11 @@ class Nesting:
         further = Counter(
             fit.name for fit in fits if fit.index >= len(self._results[fit.name].folds)
         )
-        costs = [
-            f"{count(n_fits, 'more fit')} of {'each of ' if len(names) > 1 else ''}{some(names)}"
-            for n_fits in sorted(set(further.values()))
-            if (names := [name for name in further if further[name] == n_fits])
-        ]
+        costs = []
+        for n_fits in sorted(set(further.values())):
+            names = [name for name in further if further[name] == n_fits]
+            each = "each of " if len(names) > 1 else ""
+            costs.append(f"{count(n_fits, 'more fit')} of {each}{some(names)}")
         if costs:
             is_nested = self._results.definition.is_nested(number)
             cause = "is nested" if is_nested else "has pseudo-labels by fold"
@@ -290,7 +298,11 @@ class Nesting:
         )
 
     def _view(self, data: LevelData, sources: _Sources) -> LevelData:
-        """What a level is given for the fits on one split."""
+        """What a level is given for the fits on one split.
+
+        A further fit is stopped on a holdout of its training rows. So is one of the level's own
+        whose validation inputs carry labels, and that one then learns from all its rows.
+        """
         teachers = {
             name: replace(self._results[name], test=fit.test) if fit else self._results[name]
             for name, fit in sources.tests.items()

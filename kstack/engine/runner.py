@@ -25,6 +25,8 @@ from kstack.messages import count, notice
 
 #: Two fits agree if they differ by less than this share of their largest prediction.
 _ROUNDING = 1e-5
+#: The purpose under which the cache notes the fits that serve nesting and pseudo-labels.
+_FURTHER = "further fits"
 
 
 class Policy(ABC):
@@ -268,12 +270,16 @@ class ResultStore:
         self._reads: dict[MemberTasks, Reads] = {}
         #: The cache key of each task that has been looked up.
         self._cache_keys: dict[str, str] = {}
+        #: The cache keys of the results that this run has saved.
+        self._saved: set[str] = set()
+        #: For each member, the keys of the further fits that this run has needed so far.
+        self._further: dict[str, list[str]] = defaultdict(list)
 
     def load(self, member: MemberTasks, tasks: Sequence[Task]) -> dict[str, FoldResult]:
         """The stored results that still hold for some of a member's tasks, by task key."""
         self._cache_keys |= {task.key: task.cache_key for task in tasks}
         if member.name in self._refresh:
-            return {}
+            tasks = [task for task in tasks if task.cache_key in self._saved]
         found, damaged = {}, 0
         for task in tasks:
             try:
@@ -292,6 +298,7 @@ class ResultStore:
 
     def save(self, task: Task, members: Sequence[MemberTasks], result: FoldResult) -> FoldResult:
         """Store the new result of a task that some members share. Return the result to use."""
+        self._saved.add(task.cache_key)
         if result.reads is not None:
             # A member may hold on to what an earlier fit read.
             self._reads[members[0]] = {**self._reads.get(members[0], {}), **result.reads}
@@ -321,8 +328,18 @@ class ResultStore:
     def record_run(self, member: MemberTasks, dataset: Dataset | None, digests: Digests) -> None:
         """Store what a member is in this run, and which fits it uses."""
         if cache := self._cache_for(member):
-            cache.record_run(member.name, member.key_summary() | {"keys": self._keys([member])})
+            summary, before = member.key_summary(), cache.last_run(member.name)
+            if before and describe_changes(before, summary, upper_level=False):
+                cache.record_use(member.name, _context(member, _FURTHER, dataset, digests), [])
+            cache.record_run(member.name, summary | {"keys": self._keys([member])})
             self.record_use([member], "run", dataset, digests)
+
+    def record_further_fits(self, member: MemberTasks, dataset: Dataset, digests: Digests) -> None:
+        """Keep some fits for nesting or pseudo-labels from pruning, until the member changes."""
+        if cache := self._cache_for(member):
+            self._further[member.name] += self._keys([member])
+            context = _context(member, _FURTHER, dataset, digests)
+            cache.record_use(member.name, context, self._further[member.name])
 
     def record_use(
         self,
@@ -333,11 +350,8 @@ class ResultStore:
     ) -> None:
         """Keep some fits from pruning, until the next use for this purpose on the same table."""
         if cache := self._cache_for(members[0]):
-            if dataset is None:
-                table = members[0].key_summary()["data"]
-            else:
-                table = _dataset_digest(dataset, digests)
-            cache.record_use(members[0].name, digest(table, purpose), self._keys(members))
+            context = _context(members[0], purpose, dataset, digests)
+            cache.record_use(members[0].name, context, self._keys(members))
 
     @cached_property
     def _checker(self) -> ReadChecker:
@@ -460,6 +474,12 @@ def _agree(first: FoldResult, second: FoldResult) -> bool:
         and np.allclose(one, other, rtol=0, atol=_ROUNDING * np.abs(one).max(initial=0))
         for one, other in ((first.valid, second.valid), (first.test, second.test))
     )
+
+
+def _context(member: MemberTasks, purpose: str, dataset: Dataset | None, digests: Digests) -> str:
+    """What names one use of a member's fits: its purpose and its table."""
+    table = member.key_summary()["data"] if dataset is None else _dataset_digest(dataset, digests)
+    return digest(table, purpose)
 
 
 def _dataset_digest(dataset: Dataset, digests: Digests) -> str:

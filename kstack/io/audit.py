@@ -56,7 +56,7 @@ class Auditor:
         """
         dataset = self.stack_rows.dataset
         refuse_infinities(member.oof, member.test, member.origin)
-        member = _handle_missing(member, self.stack_rows)
+        member = _handle_missing(_on_labelled_rows(member, dataset), self.stack_rows)
         if member.kind == "probability":
             _check_probabilities(member, dataset)
         if not self.check:
@@ -66,7 +66,7 @@ class Auditor:
         if dataset.columns:
             _check_column_order(member, dataset)
         _check_correlation(member, dataset, z_score, oof_by_id)
-        if member.kind == "value":
+        if member.kind == "value" and dataset.metric.needs != "order":
             _check_target_scale(member, dataset)
         if not member.header:
             _check_zeros(member, dataset)
@@ -125,6 +125,22 @@ def flag_in_sample(level: Mapping[str, Predictions]) -> dict[str, Predictions]:
             )
             flagged[member.name] = replace(member, caveats=(IN_SAMPLE, *member.caveats))
     return flagged
+
+
+def _on_labelled_rows(member: Imported, dataset: Dataset) -> Imported:
+    """A member with NaN in the rows that have no label, and with no gap where one target has none.
+
+    Such a gap gets the column's mean, which is never scored.
+    """
+    if all(target.labelled is None for target in dataset.targets):
+        return member
+    oof = member.oof.copy()
+    if len(dataset.targets) > 1:
+        for target, column in zip(dataset.targets, oof.T, strict=True):
+            if target.labelled is not None:
+                column[~target.labelled & np.isnan(column)] = np.nanmean(column)
+    oof[np.delete(np.arange(len(oof)), dataset.labelled_rows)] = np.nan
+    return replace(member, oof=oof)
 
 
 def _handle_missing(member: Imported, stack_rows: StackRows) -> Imported:

@@ -1,6 +1,6 @@
 """A competition's files: which is which, and what they say about the id, target and metric."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from kstack.data.readers import (
 )
 from kstack.data.tables import column_named, names_in, target_names
 from kstack.data.target import holds_amounts, label_named, make_target
-from kstack.data.validation import read_tables, reading_options
+from kstack.data.validation import meta_names, read_tables, reading_options
 from kstack.exceptions import KstackError
 from kstack.io.prediction_file import read_rows
 from kstack.io.sources import FoundFiles, find_sources, shared_folds
@@ -84,7 +84,7 @@ def read_folder(path: FilePath, options: dict[str, Any]) -> Competition:
         options["id"] = None
         train, test = read_tables(train_file, test_file, None, labels, reading)
     roles = [name for key in _COLUMN_OPTIONS for name in names_in(options.get(key))]
-    roles += names_in(options.get("meta")) or options.get("meta", ())
+    roles += _meta_names(options)
     unassigned = [name for name in train_only if find_column(roles, name) is None]
     answers = _answer_columns(sample, options["id"], test, train_only) if sample else []
     if "target" not in options:
@@ -107,13 +107,12 @@ def read_labels(
     targets: Sequence[str],
     id: str | None,
     sample_file: Path | None,
-    metric: str | None,
-    pos_label: str | None,
+    given: Mapping[str, Any],
 ) -> Competition:
     """A competition without features, for ``kstack blend``.
 
     The labels come from ``train_file``, the test ids from the sample or a prediction file, and the
-    folds from the prediction ``files``.
+    folds from the prediction ``files``. ``given`` holds options of `Stack`, with None if unset.
     """
     found, sample = find_sources(files), None if sample_file is None else Sample.of(sample_file)
     columns = read_header(train_file)
@@ -141,13 +140,14 @@ def read_labels(
     options = {
         "target": names,
         "id": id_name,
-        "metric": metric or (stated.pop() if len(stated) == 1 else None),
+        "metric": stated.pop() if len(stated) == 1 else None,
         "cv": shared_folds(found) or 5,
         "cache": None,
     }
-    if pos_label is not None:
-        options["pos_label"] = pos_label
-    labels = train[[name for name in (id_name, *names) if name in train]]
+    options |= {name: value for name, value in given.items() if value is not None}
+    for_metric = match_columns([*names_in(options.get("groups")), *_meta_names(options)], train)
+    kept = dict.fromkeys([id_name, *names, *for_metric.values()])
+    labels = train[[name for name in kept if name in train]]
     test = pd.concat([pd.DataFrame({id_name: test_ids}), keys], axis=1)
     competition = Competition(labels, test, options, sample, [train_file, *files])
     if len(names) > 1:
@@ -158,6 +158,10 @@ def read_labels(
     if competition.options.get("pos_label") is None:
         competition.options["pos_label"] = _shared_positive_class(found, train[names[0]])
     return competition
+
+
+def _meta_names(options: Mapping[str, Any]) -> list[Hashable]:
+    return meta_names(options.get("meta", ()), options.get("metric"))
 
 
 def _with_sample_options(

@@ -285,6 +285,8 @@ class Prepared(ABC):
     worth_a_process: ClassVar[bool] = True
     #: Whether a fit may depend on the number of its split.
     sees_index: ClassVar[bool] = False
+    #: Whether a fit needs its own copy of the globals and closures that its code refers to.
+    may_train_globals: ClassVar[bool] = False
 
     @abstractmethod
     def fit(self, fold: FoldContext) -> FoldResult:

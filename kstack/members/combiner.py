@@ -51,7 +51,7 @@ class CombinerMember(Member):
                     X_test=None if level.test is None else MemberArrays(level.test.arrays(number)),
                     target=target,
                     weights=dataset.weights,
-                    log=dataset.metric.log,
+                    log=dataset.metric.log and spec.output()[0] == "value",
                     refit=level.folds.forward and level.predicts,
                     has_own_classes=not _has_classes_of(target, dataset.targets[0]),
                 )

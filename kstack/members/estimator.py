@@ -89,8 +89,14 @@ class PreparedEstimator(Prepared):
 
     def fit(self, fold: FoldContext) -> FoldResult:
         if self.row_filter and self.row_filter.mask is None:
+            # The function in train_on= gives this fit's mask, and then the fit is like any other.
             rows = self.target.labelled_rows(fold.train)
             return replace(self, row_filter=self.row_filter.on(rows, self.spec.train_on)).fit(fold)
+        if not len(self._learned(fold.train)):
+            raise KstackError(
+                "None of its training rows has a label and is kept by train_on=. Keep more rows, "
+                "or use more folds."
+            )
         if introspection.depends_on_threads(self.spec.estimator):
             fold = replace(fold, n_threads=1)
         constant = self._is_constant(fold.train)
@@ -119,7 +125,7 @@ class PreparedEstimator(Prepared):
         return concatenate_subsets([own, *added])
 
     def expected_kind(self) -> Kind:
-        return "margin" if self.is_auxiliary else self.response.expected_kind()
+        return self._as_kind(self.response.expected_kind())
 
     def caveats(self, level: LevelData) -> Iterable[str]:
         for target in level.dataset.targets:
@@ -241,11 +247,15 @@ class PreparedEstimator(Prepared):
         return FoldResult(
             valid=no_rows if valid is None else valid.values.copy(),
             test=no_rows if test is None else test.values,
-            kind="margin" if self.is_auxiliary else example.kind,
+            kind=self._as_kind(example.kind),
             threshold=example.threshold,
             info=info or {},
             model=model.kept(rounds),
         )
+
+    def _as_kind(self, kind: Kind) -> Kind:
+        """Whatever it predicts of another target is a margin for the stack's."""
+        return "margin" if self.is_auxiliary else kind
 
     def _is_constant(self, train: Rows) -> bool:
         """Whether a fit on ``train`` sees a single value of the target."""
@@ -260,9 +270,7 @@ class PreparedEstimator(Prepared):
         model = ConstantModel(row)
         valid = np.repeat(row, len(fold.valid), axis=0)
         test = row[:0] if self.X_test is None else model(self._test_batch)
-        return FoldResult(
-            valid, test, "margin" if self.is_auxiliary else kind, threshold, model=model
-        )
+        return FoldResult(valid, test, self._as_kind(kind), threshold, model=model)
 
     # The rows of a fit.
 

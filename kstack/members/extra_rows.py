@@ -110,7 +110,7 @@ class ExtraRowsReader:
         if self.features is not None and not isinstance(X, pd.DataFrame):
             X = select(X, self.features)
         X = align(X, like, types, where)
-        are_test_rows = test is not None and _are_test_rows(X, like, test, types)
+        are_test_rows = self._are_test_rows(unselected, X, like, test, types)
         if are_test_rows and not self.allow_test_rows:
             raise KstackError(
                 "Its extra_rows are the test rows. If a member labelled them, they carry the "
@@ -126,6 +126,21 @@ class ExtraRowsReader:
         )
         copies = match_copies(whole, unselected, like, X, types)
         return ExtraRows(rows, copies + _match_groups_and_times(table, self.level), are_test_rows)
+
+    def _are_test_rows(
+        self, unselected: Table, X: Table, like: Table, test: Table | None, types: ColumnTypes
+    ) -> bool:
+        """Compare on all the columns that the tables share, and not only on a member's few."""
+        dataset = self.level.dataset
+        if dataset.X_test is None:
+            return False
+        if (
+            self.data is None
+            and isinstance(unselected, pd.DataFrame)
+            and isinstance(like, pd.DataFrame)
+        ):
+            return _repeat_test_rows(unselected, dataset.X, dataset.X_test, types)
+        return test is not None and _repeat_test_rows(X, like, test, types)
 
     def _groups(self, table: Table) -> Rows | None:
         """Each row's group. A row of no known group gets a number beyond those of the stack."""
@@ -219,21 +234,22 @@ def _weights(given: Any, n_rows: int) -> Array:
     return check_weights(pd.Series(np.broadcast_to(given, n_rows)), "The weight of extra_rows")
 
 
-def _are_test_rows(extra: Table, X: Table, X_test: Table, types: ColumnTypes) -> bool:
+def _repeat_test_rows(extra: Table, X: Table, X_test: Table, types: ColumnTypes) -> bool:
     """Whether the extra rows are mostly test rows, or hold most of those.
 
     Where a table has few distinct rows, any rows coincide, as the training rows then show.
     """
     hashes, _ = _row_hashes(append_rows(X, X_test), extra, types)
     train, test, added = np.split(hashes, np.cumsum([X.shape[0], X_test.shape[0]]))
+    by_chance = 1 - (1 - np.isin(test, train).mean()) ** (len(added) / len(train))
+    if np.isin(test, added).mean() - by_chance > 0.5:
+        return True
     distinct, counts = np.unique(train, return_counts=True)
     if np.isin(added, distinct[counts == 1]).mean() > 0.5:
         return False  # They are copies of training rows, which folds leave out as they must.
     if len(added) == len(test) and np.array_equal(np.sort(added), np.sort(test)):
         return not np.array_equal(np.sort(train), np.sort(test))
-    among_test = np.isin(added, test).mean() - np.isin(train, test).mean()
-    holding_test = np.isin(test, added).mean() - np.isin(train, added).mean()
-    return bool(max(among_test, holding_test) > 0.5)
+    return bool(np.isin(added, test).mean() - np.isin(train, test).mean() > 0.5)
 
 
 def _match_groups_and_times(table: Table, level: LevelData) -> list[Matches]:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kstack._pickling import UNPICKLABLE, dumps, loads
+from kstack._pickling import UNCOPYABLE, Snapshot
 from kstack._typing import Array, Batch, Kind, Rows, Subset, Table
+from kstack.data.ids import text_of
 from kstack.data.tables import take, take_optional
 from kstack.data.target import Target
 from kstack.exceptions import KstackError
@@ -50,6 +51,8 @@ class Fold:
         Values, or classes as 0 to K - 1 in the order of ``classes``. Under ``multi_output=True`` it
         has a column for each target, with NaN where a label is missing.
     classes : ndarray or None
+    targets : list of str
+        The name of the target that ``y`` holds, or of each of its columns.
     sample_weight : ndarray or None
     groups : ndarray or None
         A number for each row's group.
@@ -69,6 +72,7 @@ class Fold:
     X: Table
     y: Array
     classes: Array | None = None
+    targets: Sequence[str] = ()
     sample_weight: Array | None = None
     groups: Rows | None = None
     meta: pd.DataFrame | None = None
@@ -124,16 +128,19 @@ class PreparedFunction(StopsEarly):
     meta_test: pd.DataFrame | None
     #: What the metric that stops a generator reads of each row.
     metric_data: Table | None
+    #: The name of each column of its target, and what each counts for in that metric.
+    target_names: Sequence[str]
+    target_weights: Array | None
 
     sees_index = True
+    may_train_globals = True
 
     @cached_property
     def response(self) -> ResponseMethod:
         return _response_for(self.spec.kind, self.target)
 
     def expected_kind(self) -> Kind:
-        kind = super().expected_kind()
-        return kind if self.is_auxiliary else self.spec.kind or kind
+        return self._as_kind(self.spec.kind or self.response.expected_kind())
 
     def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
         return ["functions"]
@@ -163,6 +170,7 @@ class PreparedFunction(StopsEarly):
             X=None,
             y=np.empty(0),
             classes=None if self.target.task == "regression" else self.target.labels.copy(),
+            targets=list(self.target_names),
             X_valid=self.take(fold.valid),
             X_test=None if self.X_test is None else self.X_test.copy(),
             index=fold.index,
@@ -187,15 +195,17 @@ class PreparedFunction(StopsEarly):
         pairs = [(self.target.y[rows], values)]
         if self.target.y.ndim == 2:
             pairs = list(zip(self.target.y[rows].T, values.T, strict=True))
-        scores = []
-        for y, y_pred in pairs:
+        scores = np.full(len(pairs), np.nan)
+        for number, (y, y_pred) in enumerate(pairs):
             if not (known := ~np.isnan(y)).any():
                 continue
             y = y[known] if self.target.task == "regression" else y[known].astype(np.intp)
             on_rows = metric.on(take_optional(self.metric_data, rows[known]))
             weights = take_optional(self.weights, rows[known])
-            scores.append(on_rows.measure(self.target, y, y_pred[known], weights))
-        return -metric.sign * float(np.nanmean(scores))
+            scores[number] = on_rows.measure(self.target, y, y_pred[known], weights)
+        shares = np.ones(len(pairs)) if self.target_weights is None else self.target_weights
+        defined = ~np.isnan(scores)
+        return -metric.sign * float(shares[defined] @ scores[defined] / shares[defined].sum())
 
     @property
     def _max_rounds(self) -> int:
@@ -215,7 +225,8 @@ class PreparedFunction(StopsEarly):
     def _optional_key_data(self) -> dict[str, Sequence[object]]:
         # The metric's data is the groups or part of the meta, which are in the key already.
         meta = [self.meta, self.predictor_meta, self.meta_test]
-        return super()._optional_key_data() | {"meta": meta, "forward": [self.forward]}
+        shown = [self.forward, self.target_names, self.target_weights]
+        return super()._optional_key_data() | {"meta": meta, "function": shown}
 
 
 @dataclass(frozen=True)
@@ -228,22 +239,24 @@ class FittedFunction:
     encoding: Preparation | None
     #: The classes that the training rows had, as positions among the target's.
     codes: Array
+    #: The names of the targets, and of the ``meta`` columns that the training rows had.
+    target_names: Sequence[str]
+    meta_names: Sequence[Hashable]
 
     def __call__(self, batch: Batch) -> Array:
         return self.predict(batch).values
 
     def predict(self, batch: Batch) -> Output:
         X = batch.X.copy() if self.encoding is None else self.encoding(batch.X.copy())
-        if estimator_type(self.predictor) == "classifier" or hasattr(
-            self.predictor, "predict_proba"
-        ):
+        declared = estimator_type(self.predictor)
+        if declared == "classifier" or (not declared and hasattr(self.predictor, "predict_proba")):
             output = self._predict_with_classifier(X)
         else:
             output = self._read(self._call(X, batch.meta))
         output = output.for_rows(batch.X.shape[0])
-        return (
-            output if batch.offset is None else output._replace(values=output.values + batch.offset)
-        )
+        if batch.offset is None:
+            return output
+        return output._replace(values=output.values + batch.offset)
 
     def _call(self, X: Table, meta: pd.DataFrame | None) -> Any:
         function = getattr(self.predictor, "predict", self.predictor)
@@ -252,18 +265,48 @@ class FittedFunction:
                 f"The function gave {type(function).__name__}, and must return or yield a fitted "
                 "estimator or a function of the rows to predict, as in: return model.predict."
             )
-        if not _takes_meta(function):
+        if _takes_meta(function):
+            return self._call_with_meta(function, X, meta)
+        try:
             return function(X)
+        except TypeError as error:
+            if not inspect.isroutine(self.predictor):
+                error.add_note(
+                    f"If a {type(self.predictor).__name__} takes no such table, return a function "
+                    "that converts it, as in: lambda X: booster.predict(xgb.DMatrix(X))."
+                )
+            raise
+
+    def _call_with_meta(
+        self, function: Callable[..., Any], X: Table, meta: pd.DataFrame | None
+    ) -> Any:
         if meta is None:
             raise KstackError("Its predictor takes (X, meta). Pass meta=[...] to the stack.")
         try:
             return function(X, meta.copy())
         except (KeyError, AttributeError) as error:
-            error.add_note(
-                f"The rows to predict have the meta columns {some(meta.columns, 20) or '(none)'}. "
-                "A column that the test rows or the new rows lack is not shown."
-            )
+            for name in self.meta_names:
+                if name not in meta and repr(name) in str(error):
+                    raise KstackError(
+                        f"Its predictor reads the meta column {name!r}, which the test rows or the "
+                        "new rows lack, and which is therefore not shown. Add it to them."
+                    ) from error
             raise
+
+    def _in_order(self, y_pred: Any) -> Any:
+        """A Series or a frame with its rows in their order, and any named columns in theirs."""
+        if not isinstance(y_pred, pd.Series | pd.DataFrame):
+            return y_pred
+        rows = y_pred.index.get_level_values(-1)  # groupby().apply() puts its keys first.
+        if rows.dtype.kind == "i" and np.array_equal(np.sort(rows), np.arange(len(rows))):
+            y_pred = y_pred.iloc[rows.argsort()]
+        if isinstance(y_pred, pd.DataFrame) and not isinstance(y_pred.columns, pd.RangeIndex):
+            by_class = self.target.task != "regression" and self.target.y.ndim == 1
+            wanted = list(map(text_of, self.target.labels if by_class else self.target_names))
+            given = list(map(text_of, y_pred.columns))
+            if sorted(given) == sorted(wanted):
+                y_pred = y_pred.iloc[:, [given.index(name) for name in wanted]]
+        return y_pred.to_numpy(copy=True)
 
     def _predict_with_classifier(self, X: Table) -> Output:
         response = ResponseMethod.of(self.predictor, self.target)
@@ -285,8 +328,9 @@ class FittedFunction:
 
     def _read(self, y_pred: Any) -> Output:
         """The output of a function, which is of the member's kind."""
-        kind = self.kind
-        if kind is None and self.target.task == "binary" and _is_regressor(self.predictor):
+        kind, y_pred = self.kind, self._in_order(y_pred)
+        is_regressor = estimator_type(self.predictor) == "regressor"
+        if kind is None and self.target.task == "binary" and is_regressor:
             return ResponseMethod(self.target, "predict", False).read(
                 y_pred, self.codes, self.codes
             )
@@ -319,36 +363,45 @@ class _FunctionWrapper(Wrapper):
     stopper: Stopper | None
     #: How many epochs to train for, where no stopper decides.
     n_epochs: int | None
-    #: The epochs that may be asked for.
-    _snapshots: dict[int, "_Snapshot"] = field(default_factory=dict, init=False)
+    #: For the epochs that may be asked for, the predictor and its output on the first eval set.
+    _snapshots: dict[int, tuple[Snapshot, Array]] = field(default_factory=dict, init=False)
 
     def fit(self, train: Subset, fit_params: dict[str, Any]) -> None:
-        spec, target = self.member.spec, self.member.target.without_rows()
+        member, spec = self.member, self.member.spec
         # Boosters take missing values beside categories, and most other code takes neither.
-        encoding = learn_encoding(
-            train.X, spec.encode or "none", allow_nan=spec.encode == "category"
+        allow_nan = spec.encode == "category"
+        encoding = learn_encoding(train.X, spec.encode or "none", allow_nan=allow_nan)
+        codes = np.unique(train.y) if member.response.has_classes else np.arange(0)
+        fold = self._fold_for(train, encoding)
+        made = clone(spec.estimator)(fold, **fit_params)
+        self._last = FittedFunction(
+            predictor=made,
+            target=member.target.without_rows(),
+            kind=spec.kind,
+            encoding=encoding,
+            codes=codes,
+            target_names=member.target_names,
+            meta_names=[] if member.meta is None else list(member.meta.columns),
         )
-        codes = np.unique(train.y) if self.member.response.has_classes else np.arange(0)
-        made = clone(spec.estimator)(self._fold_for(train, encoding), **fit_params)
-        self._last = FittedFunction(made, target, spec.kind, encoding, codes)
-        if inspect.isgenerator(made) != bool(spec.patience):
+        if inspect.isgenerator(made) and spec.patience:
+            with closing(made):
+                self._follow(made, fold)
+        elif inspect.isgenerator(made):
             raise KstackError(
-                "It has early_stopping=, and yields no predictors. Yield one after each epoch."
-                if spec.patience
-                else "It returns a generator. Give it Model(..., early_stopping=), or pass the "
+                "It returns a generator. Give it Model(..., early_stopping=), or pass the "
                 "generator function itself, with any arguments in functools.partial."
             )
-        if spec.patience:
-            with closing(made):
-                self._follow(made)
+        elif spec.patience:
+            raise KstackError("It has early_stopping=, so it must yield a predictor each epoch.")
 
     def predict(self, batch: Batch, rounds: int | None) -> Output:
         return self.kept(rounds).predict(batch)
 
     def kept(self, rounds: int | None) -> FittedFunction:
-        if rounds is None or self.stopper is None or rounds == self.stopper.rounds:
+        if rounds is None:
             return self._last
-        return replace(self._last, predictor=self._snapshots[rounds].predictor)
+        snapshot, _ = self._snapshots[rounds]
+        return replace(self._last, predictor=snapshot.restore())
 
     def _fold_for(self, train: Subset, encoding: Preparation | None) -> Fold:
         tables = {"X": train.X, "X_valid": self.fold.X_valid, "X_test": self.fold.X_test}
@@ -364,7 +417,7 @@ class _FunctionWrapper(Wrapper):
             **tables,
         )
 
-    def _follow(self, epochs: Generator[object, None, object]) -> None:
+    def _follow(self, epochs: Iterable[object], fold: Fold) -> None:
         """Take a generator's epochs until it is stopped, and copy the best ones so far."""
         epoch, stopper = 0, self.stopper
         outputs: list[Output] = []
@@ -380,7 +433,7 @@ class _FunctionWrapper(Wrapper):
             wanted = {*stopper.best, stopper.best_overall()}
             self._snapshots = {k: one for k, one in self._snapshots.items() if k in wanted}
             if epoch in wanted:
-                self._snapshots[epoch] = _Snapshot.of(predictor, outputs[0].values)
+                self._snapshots[epoch] = _snapshot_of(predictor, fold), outputs[0].values.copy()
             if done:
                 break
         if not epoch:
@@ -390,47 +443,26 @@ class _FunctionWrapper(Wrapper):
 
     def _check_snapshot(self, epoch: int, at_end: Array) -> None:
         """Refuse a predictor whose copy has gone on training with the original."""
-        if np.array_equal(self._snapshots[epoch].values, at_end):
+        _, at_best = self._snapshots[epoch]
+        if np.array_equal(at_best, at_end):
             return
         if np.array_equal(self.predict(self.eval_sets[0][1], epoch).values, at_end):
             raise KstackError(
-                "Its best epoch cannot be restored, since its predictor reads a model that is a "
-                "global of your module. Create the model inside the generator, and yield a lambda "
-                "that uses it."
+                "Its best epoch cannot be restored, since its predictor reads a model that is an "
+                "attribute of a class or a module. Create the model inside the generator, and "
+                "yield a lambda that uses it."
             )
 
 
-@dataclass(frozen=True)
-class _Snapshot:
-    """A predictor as it was at one epoch. Its model has gone on training since."""
-
-    pickled: bytes
-    #: What it shares with the original: classes and tables, which training does not change.
-    shared: Sequence[object]
-    #: What it predicted for the first eval set.
-    values: Array
-
-    @classmethod
-    def of(cls, predictor: object, values: Array) -> "_Snapshot":
-        shared: list[object] = []
-
-        def share(value: object) -> int | None:
-            if not isinstance(value, type | Fold | pd.DataFrame):
-                return None
-            shared.append(value)
-            return len(shared) - 1
-
-        try:
-            return cls(dumps(predictor, share), shared, values)
-        except (*UNPICKLABLE, RuntimeError, ValueError) as error:
-            raise KstackError(
-                f"The predictor that it yields cannot be copied to keep its best epoch ({error}). "
-                "Let it refer only to the model, and not to a loader, a file or a lock."
-            ) from error
-
-    @cached_property
-    def predictor(self) -> object:
-        return loads(self.pickled, self.shared)
+def _snapshot_of(predictor: object, fold: Fold) -> Snapshot:
+    """A copy of a predictor, whose model is about to go on training. It shares the fold."""
+    try:
+        return Snapshot(predictor, shared=[fold, fold.X, fold.X_valid, fold.X_test])
+    except UNCOPYABLE as error:
+        raise KstackError(
+            f"The predictor that it yields cannot be copied to keep its best epoch ({error}). "
+            "Let it refer only to the model, and not to a loader, a file or a lock."
+        ) from error
 
 
 def _response_for(kind: Kind | None, target: Target) -> ResponseMethod:
@@ -447,10 +479,6 @@ def _stopping_metric(metric: Scoring | None, kind: Kind, target: Target) -> Scor
     if target.task == "regression":
         return find_metric("rmse" if kind == "value" else "spearman")
     return find_metric("logloss" if kind == "probability" else "auc")
-
-
-def _is_regressor(predictor: object) -> bool:
-    return estimator_type(predictor) == "regressor"
 
 
 def _takes_meta(function: Callable[..., object]) -> bool:

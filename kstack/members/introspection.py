@@ -1,6 +1,7 @@
 """Looking inside an estimator: its parameters and steps, its seeds, threads, GPUs and cost."""
 
 import copy
+import dis
 import inspect
 import re
 import sys
@@ -156,7 +157,25 @@ def keywords(function: Callable[..., object]) -> dict[str, Any]:
     """The value of each argument that a function can be called without."""
     arguments = inspect.signature(function).parameters.values()
     defaults = {one.name: one.default for one in arguments if one.default is not one.empty}
-    return defaults | (function.keywords if isinstance(function, partial) else {})
+    return defaults | (function.keywords if isinstance(function, partial) else fields_of(function))
+
+
+def fields_of(function: object) -> dict[str, Any]:
+    """The public attributes of an object that is called like a function."""
+    attributes = {} if inspect.isroutine(function) else getattr(function, "__dict__", {})
+    return {name: value for name, value in attributes.items() if not name.startswith("_")}
+
+
+def uses_argument(function: object) -> bool:
+    """False for a plain function whose code never mentions its first argument."""
+    while isinstance(function, partial) and not function.args:
+        function = function.func
+    if not inspect.isfunction(function) or not function.__code__.co_argcount:
+        return True
+    name = function.__code__.co_varnames[0]
+    # From Python 3.13, one instruction may load two variables.
+    mentioned = (one.argval for one in dis.get_instructions(function))
+    return any(name in (one if isinstance(one, tuple) else [one]) for one in mentioned)
 
 
 def is_generator(function: object) -> bool:
@@ -279,6 +298,20 @@ def may_learn_from_labels(step: object) -> bool:
     """Whether a pipeline's step may use ``y``. Only scikit-learn's own say that they do not."""
     tags = _tags(step)
     return package_of(step) != "sklearn" or tags is None or bool(tags.target_tags.required)
+
+
+def transforms_target(estimator: object) -> bool:
+    wrappers = imported_classes(["sklearn.compose.TransformedTargetRegressor"])
+    return any(isinstance(part, wrappers) for part in iter_estimators(estimator))
+
+
+def needs_positive_target(estimator: object) -> bool:
+    """Whether a last step learns counts or amounts, on a logarithmic scale."""
+    if booster := booster_for(estimator):
+        return booster.link(estimator) == "log"
+    tags = _tags(estimator)
+    is_declared = tags is not None and tags.target_tags.positive_only
+    return is_declared or getattr(estimator, "loss", None) in ("poisson", "gamma")
 
 
 def supports_several_targets(estimator: object) -> bool:

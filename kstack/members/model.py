@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.compose import TransformedTargetRegressor
 
 from kstack._typing import Batch, Encoding, Kind, Table
 from kstack.data.dataset import Dataset
@@ -40,9 +39,14 @@ from kstack.members.introspection import (
     package_of,
     takes_raw_table,
 )
-from kstack.members.offsets import offset_for
+from kstack.members.offsets import check_offset, offset_for
 from kstack.members.preprocessing import refuse_collections
-from kstack.members.pseudo_labels import PseudoRows, pseudo_rows, teacher_predictions
+from kstack.members.pseudo_labels import (
+    PseudoRows,
+    pseudo_rows,
+    takes_soft_labels,
+    teacher_predictions,
+)
 from kstack.members.row_filter import RowFilter, TrainOn
 from kstack.messages import some, suggest
 from kstack.scoring.kinds import KINDS
@@ -51,6 +55,8 @@ from kstack.scoring.kinds import KINDS
 _EVAL_SETS = ("eval_set", "eval_X", "X_val", "early_stopping_rounds")
 _OFFSETS = ("init_score", "base_margin", "baseline")
 _QUERIES = ("group", "qid", "group_id")
+#: The least pseudo-label for a student that takes no negative target.
+_TINY = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +91,8 @@ class Model(Member):
         multiplies that fit's rounds.
     log_target : bool, optional
         Whether it learns ``log1p`` of the target. By default, only under ``rmsle``, and not if
-        it is a ``TransformedTargetRegressor``. Predictions are in the original units either way.
+        it is a function or a ``TransformedTargetRegressor``. The stack shows its predictions in
+        the original units either way.
     fit_params : dict, optional
         Passed to ``fit``, or to a function. A value with one entry for each training row is cut to
         the fold. In a pipeline, a name without ``step__`` goes to the last step.
@@ -163,7 +170,7 @@ class Model(Member):
             test = Batch(None) if level.test is None else self.batch(level.test, number, data_test)
             _check_columns(self, train.X, level)
             _check_rows(target, row_filter, level)
-            one = self._prepared_class(dataset)(
+            one = self._prepared_class(dataset, target)(
                 spec=spec,
                 X=train.X,
                 X_test=test.X,
@@ -192,9 +199,12 @@ class Model(Member):
     def batch(self, inputs: Inputs, target: int, data: Table | None = None) -> Batch:
         """The rows as the model sees them for one target. ``data`` is one of ``data=``."""
         dataset, number = inputs.dataset, self._column_of(target)
-        # Under a log metric, the predictions below are on the log1p scale too.
-        log = dataset.metric.log and self.log_target is not False
-        X = inputs.table(number, log=log, features=self.features, X=data)
+        # Under a log metric, an estimator gets the predictions below on the log1p scale too.
+        default = not is_function(self.estimator)
+        log_inputs = dataset.metric.log and (
+            default if self.log_target is None else self.log_target
+        )
+        X = inputs.table(number, log=log_inputs, features=self.features, X=data)
         offset = None
         if self.offset is not None:
             log = _learns_log(self, dataset)
@@ -212,6 +222,10 @@ class Model(Member):
 
     def needs_nesting(self, members: Collection[str], passthrough: bool, dataset: Dataset) -> bool:
         if self.offset is not None or self.teachers:
+            return True
+        # A function could learn from the meta columns, unless it only post-processes.
+        is_code = is_function(self.estimator) and introspection.uses_argument(self.estimator)
+        if is_code and dataset.meta is not None:
             return True
         if self.features is None:
             return passthrough or self.data is not None
@@ -245,14 +259,17 @@ class Model(Member):
             metric=dataset.metric if scores_epochs else None,
         )
 
-    def _prepared_class(self, dataset: Dataset) -> Callable[..., PreparedEstimator]:
+    def _prepared_class(self, dataset: Dataset, target: Target) -> Callable[..., PreparedEstimator]:
         if is_function(self.estimator):
+            learns_all = target.y.ndim == 2
             return partial(
                 PreparedFunction,
                 meta=dataset.meta,
                 predictor_meta=dataset.predictor_meta,
                 meta_test=dataset.meta_test,
                 metric_data=dataset.data_for(dataset.metric),
+                target_names=dataset.columns if learns_all else [target.name],
+                target_weights=dataset.target_weights if learns_all else None,
             )
         if booster := booster_for(self._last):
             return partial(PreparedBooster, booster=booster)
@@ -285,12 +302,15 @@ class Model(Member):
         if level.pseudo is None:
             raise KstackError("pseudo_labels= labels the test rows. Give the stack a test table.")
         number = self._column_of(target)
+        predicted = teacher_predictions(level, self.teachers, number, log=prepared.log)
+        if introspection.needs_positive_target(self._last):
+            predicted = np.maximum(predicted, _TINY)
         return pseudo_rows(
             self.batch(level.pseudo, target, data),
-            teacher_predictions(level, self.teachers, number, log=prepared.log),
+            predicted,
             prepared.target,
             classifies=prepared.response.classifies,
-            soft=_takes_soft_labels(self),
+            soft=takes_soft_labels(self.estimator, prepared.X, self.fit_params or {}),
             weight=self.pseudo_weight,
             confidence=self.pseudo_confidence,
         )
@@ -376,29 +396,10 @@ def _auxiliary_target(model: Model, dataset: Dataset) -> Target:
 def _learns_log(model: Model, dataset: Dataset) -> bool:
     if model.log_target is not None:
         return model.log_target
-    parts = iter_estimators(model.estimator)
-    transforms = any(isinstance(part, TransformedTargetRegressor) for part in parts)
-    return dataset.metric.log and not transforms and not _predicts_margins(model)
-
-
-def _predicts_margins(model: Model) -> bool:
-    """Whether a regression's predictions are on another scale than the stack's target."""
-    ranks = model.kind in ("margin", "rank") or is_ranker(last_step(model.estimator))
-    return ranks or model.target is not None
-
-
-def _takes_soft_labels(model: Model) -> bool:
-    """Whether all that learns from the labels also weighs the rows."""
+    transforms = introspection.transforms_target(model.estimator)
     last = last_step(model.estimator)
-    if is_function(last) or not introspection.accepts_weights(last):
-        return False
-    if getattr(last, "class_weight", None) == "balanced":
-        return False  # It would count the copies of a row, and not their weights.
-    of_last = {id(part) for part in iter_estimators(last)}
-    steps = [part for part in iter_estimators(model.estimator) if id(part) not in of_last]
-    return not any(
-        introspection.may_learn_from_labels(one) for one in steps if not is_pipeline(one)
-    )
+    has_own_scale = is_function(last) or is_ranker(last) or model.target is not None
+    return dataset.metric.log and not transforms and not has_own_scale
 
 
 # The checks that need no data.
@@ -524,12 +525,7 @@ def _check_combination(model: Model, dataset: Dataset) -> None:
         raise KstackError(
             f"{type(last).__name__} learns one target at a time. Leave out multi_output=True."
         )
-    booster = booster_for(last)
-    if several and model.offset is not None and booster and not booster.offsets_several_targets:
-        raise KstackError(
-            f"{type(last).__name__} takes no offset for several targets. Leave out multi_output=."
-        )
-    if model.refit and model.refit != 1 and not (booster or model.stops_early):
+    if model.refit and model.refit != 1 and not (booster_for(last) or model.stops_early):
         raise KstackError(
             f"refit={model.refit!r} multiplies the rounds of a booster or a generator, and this "
             "is neither. Use refit=True."
@@ -567,15 +563,8 @@ def _check_task(model: Model, target: Target) -> None:
             f"{name} is a regressor, and {target.name!r} is read as "
             f"{len(target.labels)} classes. Use a classifier, or give the stack task='regression'."
         )
-    if (
-        model.offset is not None
-        and classifies
-        and (target.task == "regression" or not booster_for(last))
-    ):
-        raise KstackError(
-            f"{name} cannot start from an offset. Use XGBoost, LightGBM or CatBoost on classes, or "
-            "a regressor, which learns the residuals."
-        )
+    if model.offset is not None:
+        check_offset(last, target, without_step_prefixes(model.fit_params))
 
 
 def _check_function_task(model: Model, target: Target) -> None:
@@ -642,6 +631,11 @@ def _check_fit_params(model: Model, dataset: Dataset) -> None:
     if is_ranker(last) and (queries := [name for name in _QUERIES if name in given]):
         raise KstackError(f"fit_params has {some(queries)}. A ranker gets the stack's groups=.")
     adds_weights = model.pseudo_weight != 1 or len(model.extra_rows or ()) == 3
+    if adds_weights and any(name.endswith("__sample_weight") for name in model.fit_params or {}):
+        raise KstackError(
+            "fit_params sets a step's sample_weight, which would replace the weight of its extra "
+            "or pseudo-labelled rows. Leave one of them out."
+        )
     if (dataset.weights is None and not adds_weights) or introspection.accepts_weights(last):
         return
     if dataset.weights is not None and not _sets_last_steps_weights(model):

@@ -1,5 +1,8 @@
 """``offset=``: another member's predictions, on the scale where a model adds to them."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from scipy.special import expit, logit, softmax
 from sklearn.base import BaseEstimator
@@ -8,7 +11,13 @@ from kstack._typing import Array, Link
 from kstack.data.target import Target
 from kstack.exceptions import KstackError
 from kstack.members.base import Inputs
-from kstack.members.introspection import booster_for, estimator_type, is_ranker
+from kstack.members.introspection import (
+    booster_for,
+    estimator_type,
+    is_ranker,
+    needs_positive_target,
+    transforms_target,
+)
 from kstack.messages import suggest
 from kstack.scoring.kinds import to_log
 
@@ -22,6 +31,24 @@ def link_of(estimator: BaseEstimator) -> Link:
     if booster is None or is_ranker(estimator):
         return "identity"
     return "logit" if estimator_type(estimator) == "classifier" else booster.link(estimator)
+
+
+def check_offset(estimator: BaseEstimator, target: Target, fit_params: Mapping[str, Any]) -> None:
+    """Refuse a last step whose predictions would not be the offset plus what it learns."""
+    reason = None
+    booster, classifies = booster_for(estimator), estimator_type(estimator) == "classifier"
+    if classifies and target.task == "regression":
+        reason = "The offset is a value, and it learns classes. Use a regressor."
+    elif booster and fit_params.get(booster.warm_start_name) is not None:
+        reason = "A warm start has margins of its own. Leave one of them out."
+    elif booster and (option := booster.option_against_offset(estimator, target)):
+        reason = f"It does not go with {option}. Leave one of them out."
+    elif classifies and not booster:
+        reason = "Use XGBoost, LightGBM or CatBoost, or a regressor, which learns the residuals."
+    elif not booster and (needs_positive_target(estimator) or transforms_target(estimator)):
+        reason = "It would learn residuals, which may be negative. Use a plain regressor."
+    if reason:
+        raise KstackError(f"{type(estimator).__name__} cannot start from an offset. {reason}")
 
 
 def offset_for(
@@ -55,5 +82,5 @@ def from_margins(margins: Array, link: Link, target: Target) -> Array:
     """The probabilities or values that some margins stand for."""
     if link != "logit":
         return np.exp(margins) if link == "log" else margins
-    is_softmax = target.task == "multiclass" and margins.ndim == 2
+    is_softmax = margins.ndim > target.y.ndim
     return np.asarray(softmax(margins, axis=1) if is_softmax else expit(margins))

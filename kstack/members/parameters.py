@@ -1,6 +1,8 @@
 """Reading and changing a member's parameters by name, whatever its library calls them."""
 
-from collections.abc import Mapping
+import copy
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from kstack.exceptions import KstackError
 from kstack.members.introspection import (
     booster_for,
     clone,
+    fields_of,
     is_function,
     is_pipeline,
     keywords,
@@ -47,12 +50,26 @@ def with_params(member: MemberT, settings: Mapping[str, object]) -> MemberT:
         if not isinstance(member, Model):
             return type(member)(**(parameters(member) or vars(member)) | dict(settings))
         if is_function(member.estimator):
-            return replace(member, estimator=partial(member.estimator, **settings))
+            return replace(member, estimator=_with_keywords(member.estimator, settings))
         estimator = clone(member.estimator)
         _set_params(estimator, clone(dict(settings)))
     except (TypeError, ValueError) as error:
         raise KstackError(str(error)) from error
     return replace(member, estimator=estimator)
+
+
+def _with_keywords(function: Callable[..., object], settings: Mapping[str, object]) -> object:
+    """A function with some keywords set, or a copy of a callable object with some attributes."""
+    if settings.keys() <= fields_of(function).keys():
+        changed = copy.copy(function)
+        vars(changed).update(settings)
+        return changed
+    try:
+        inspect.signature(function).bind_partial(**settings)
+    except TypeError as error:
+        known = some(keywords(function), 12) or "none"
+        raise KstackError(f"The function {error}. Its parameters are: {known}.") from error
+    return partial(function, **settings)
 
 
 def _route(pipeline: Pipeline, name: str) -> tuple[str, str]:

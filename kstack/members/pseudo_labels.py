@@ -3,16 +3,29 @@
 `engine.nesting` sees to it that each split's teachers have seen none of its validation labels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import has_fit_parameter
 
-from kstack._typing import Array, Batch, Rows, Subset
+from kstack._typing import Array, Batch, Rows, Subset, Table
 from kstack.data.tables import take_batch
 from kstack.data.target import Target
 from kstack.exceptions import KstackError
 from kstack.members.base import LevelData
+from kstack.members.introspection import (
+    booster_for,
+    is_function,
+    is_pipeline,
+    iter_estimators,
+    last_step,
+    may_learn_from_labels,
+)
+from kstack.members.preprocessing import is_text
 from kstack.scoring.kinds import GET_PROBABILITIES, to_log
 
 #: A soft label leaves out the classes that are less likely than this.
@@ -52,6 +65,24 @@ def teacher_predictions(
         predictions.append(to_log(values) if log else values)
     mean = np.mean(predictions, axis=0, dtype=np.float64)
     return np.asarray(np.expm1(mean) if log else mean)
+
+
+def takes_soft_labels(estimator: BaseEstimator, X: Table, fit_params: Mapping[str, Any]) -> bool:
+    """Whether all that learns from the labels goes by the rows' weights, and not their number."""
+    last = last_step(estimator)
+    if is_function(last) or any(name.endswith("sample_weight") for name in fit_params):
+        return False
+    steps = [part for part in iter_estimators(estimator) if not is_pipeline(part)]
+    if any(may_learn_from_labels(step) for step in steps if step is not last):
+        return False
+    if getattr(last, "class_weight", None) == "balanced":
+        return False
+    if booster := booster_for(last):
+        columns = X.items() if isinstance(X, pd.DataFrame) else ()
+        has_text = last is not estimator or any(is_text(column) for _, column in columns)
+        return booster.takes_soft_labels(last, has_text=has_text)
+    is_wrapper = len(list(iter_estimators(last))) > 1
+    return not is_wrapper and has_fit_parameter(last, "sample_weight")
 
 
 def pseudo_rows(

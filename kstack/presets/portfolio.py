@@ -74,7 +74,9 @@ class Portfolio:
         self.folds = folds
         self.features = features
         self.classifies = dataset.task != "regression"
-        self.absolute_error = not self.classifies and dataset.metric.name in ABSOLUTE_ERRORS
+        metric, _, quantile = dataset.metric.name.partition("@")
+        self.absolute_error = not self.classifies and metric in (*ABSOLUTE_ERRORS, "mape", "smape")
+        self.quantile = float(quantile) if metric == "pinball" and quantile else None
         self.dense = not sparse.issparse(dataset.X)
         self.n_rows = dataset.n_rows
         self.n_columns = len(features) if features else dataset.X.shape[1]
@@ -117,6 +119,8 @@ class Portfolio:
     def lightgbm(self, rate: float, leaves: int, *steps: BaseEstimator, **params: object) -> Model:
         if self.absolute_error:
             params = {"objective": "l1", **params}
+        elif self.quantile:
+            params = {"objective": "quantile", "alpha": self.quantile, **params}
         booster = self._booster(
             "lightgbm",
             n_estimators=self.n_rounds,
@@ -140,6 +144,7 @@ class Portfolio:
         return replace(member, seeds=1, early_stopping=None)
 
     def xgboost(self, rate: float, depth: int, *steps: BaseEstimator) -> Model:
+        loss = {"objective": "reg:quantileerror", "quantile_alpha": self.quantile}
         booster = self._booster(
             "xgboost",
             n_estimators=self.n_rounds,
@@ -147,12 +152,15 @@ class Portfolio:
             max_depth=depth,
             subsample=0.8,
             colsample_bytree=round(0.4 * self.colsample_factor, 3),
+            **(loss if self.quantile else {}),
         )
         return self._model(steps, booster, early_stopping=_PATIENCE)
 
     def catboost(self, rate: float, depth: int, *steps: BaseEstimator) -> Model:
         multiclass = self.n_outputs > 1
         loss = {"loss_function": "MAE"} if self.absolute_error else {}
+        if self.quantile:
+            loss = {"loss_function": f"Quantile:alpha={self.quantile}"}
         booster = self._booster(
             "catboost",
             n_estimators=self.n_rounds,

@@ -275,6 +275,11 @@ def suit_metric(targets: tuple[Target, ...], metric: Scoring) -> tuple[Target, .
                 f"{metric.name} scores ordered labels, and {target.name!r} is not whole numbers. "
                 "Number its levels, or choose a metric such as 'rmse'."
             )
+        if metric.built_in and metric.name == "mape" and not target.y.all():
+            raise KstackError(
+                f"mape divides by the target, and {target.name!r} is 0 in some rows. Drop those "
+                "rows, or choose 'smape' or 'mae'."
+            )
         if metric.reads == "groups" and target.y.min() < 0:
             raise KstackError(
                 f"{metric.name} needs relevances of zero or more, and {target.name!r} goes down to "

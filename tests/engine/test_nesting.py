@@ -108,6 +108,37 @@ def test_a_level_is_nested_where_a_member_sees_features_or_an_offset(member, opt
     assert fits["near"] == (15 if nested else 5)
 
 
+@pytest.mark.parametrize(
+    ("function", "n_fits"),
+    [
+        (lambda fold: lambda X, meta: X["near"] * meta["shop"], 5),
+        (lambda fold: Ridge().fit(fold.X, fold.y), 15),
+    ],
+)
+def test_with_meta_a_function_nests_its_level_unless_it_learns_nothing(function, n_fits, fits):
+    X, y, _ = numeric("regression")
+    stack = quiet_stack(X.assign(shop=1), target=y, meta="shop").add_level({"near": NEAR})
+    stack.add_level([function]).run()
+    assert fits["near"] == n_fits
+
+
+def test_a_teacher_and_a_nested_level_share_their_further_fits(fits):
+    X, y, X_test = numeric("regression")
+    stack = quiet_stack(X, X_test, target=y)
+    stack.add_level({"near": NEAR, "student": Model(LINE, pseudo_labels="near")})
+    stack.add_level({"top": LINE}, passthrough=True).run()
+    assert fits["near"] == 15
+
+
+def test_further_fits_are_outdated_once_their_member_changes(capsys):
+    X, y, _ = numeric("regression")
+    stack = quiet_stack(X, target=y, cache="c").add_level({"near": NEAR})
+    stack.add_level({"top": LINE}, passthrough=True).run()
+    stack.add("near", KNeighborsRegressor(4)).add_level({"top": LINE}).run()
+    main(["cache", "prune", "--outdated", "--cache", "c"], standalone_mode=False)
+    assert "20 fits" in capsys.readouterr().out
+
+
 def test_a_member_that_nests_its_level_outdates_the_others_there():
     X, y, _ = numeric("regression")
     stack = quiet_stack(X, target=y).add_level({"near": NEAR}).add_level({"top": LINE}).run()

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import pandas as pd
 import pytest
 import xgboost as xgb
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.base import clone
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge, SGDClassifier
 from sklearn.metrics import log_loss
 from sklearn.svm import LinearSVC
 
@@ -183,9 +185,7 @@ def test_post_processing_by_a_meta_column_also_serves_new_rows():
 
 def test_a_meta_column_that_test_lacks_is_never_shown_to_a_predictor():
     X, y, X_test = numeric("regression")
-    with pytest.raises(
-        KstackError, match=r"KeyError: 'hidden'.*the test rows or the new rows lack"
-    ):
+    with pytest.raises(KstackError, match="reads the meta column 'hidden', which the test rows"):
         fit_one(
             lambda fold: lambda X, meta: meta["hidden"],
             X.assign(hidden=y),
@@ -276,6 +276,7 @@ def test_a_time_limit_stops_a_function():
         (lambda fold: lambda X: 0.5, {}, "not an array"),
         (lambda fold: lambda X: np.zeros(3), {}, "3 predictions for 24 rows"),
         (lambda fold: lambda X, meta: X["a"], {}, "Pass meta="),
+        (lambda fold: xgb.train({}, xgb.DMatrix(fold.X, fold.y), 1), {}, "that converts it"),
         (first_column, {}, "kind='margin'"),
         (first_column, {"kind": "value"}, "does not suit a binary"),
         (first_column, {"kind": "logit"}, "no kind='logit'"),
@@ -289,6 +290,69 @@ def test_a_mistake_is_named(function, options, message):
     X, y, _ = numeric()
     with pytest.raises(KstackError, match=message):
         fit_one(Model(function, **options), X, y)
+
+
+SHARED = SGDClassifier("log_loss", random_state=0)
+
+
+def warm(fold):
+    return SHARED.partial_fit(fold.X, fold.y, [0, 1])
+
+
+@pytest.mark.parametrize("n_jobs", [1, 2])
+def test_a_model_in_a_global_or_a_closure_starts_afresh_in_each_fold(n_jobs):
+    X, y, X_test = numeric()
+    local = clone(SHARED)
+    members = {"global": warm, "closure": lambda fold: local.partial_fit(fold.X, fold.y, [0, 1])}
+    stack = quiet_stack(X, X_test, target=y, n_jobs=n_jobs).add_level(members).run(keep_models=True)
+    for name in members:
+        for train, valid in stack.folds:
+            fresh = clone(SHARED).partial_fit(X.iloc[train], y[train], [0, 1])
+            assert_allclose(stack[name].oof[valid], fresh.predict_proba(X.iloc[valid])[:, 1])
+        assert_allclose(stack.predict_proba(X_test, model=name)[:, 1], stack[name].test)
+    assert not hasattr(SHARED, "coef_")
+
+
+def test_under_rmsle_a_function_works_in_the_targets_units_unless_it_asks_for_logs():
+    def discount(fold):
+        return lambda X: 0.9 * X["base"]
+
+    X, y, _ = numeric("regression")
+    stack = quiet_stack(X, target=y, metric="rmsle").add_level({"base": Ridge()})
+    stack.add_level({"plain": discount, "logs": Model(discount, log_target=True)}).run()
+    assert_allclose(stack["plain"].oof, 0.9 * stack["base"].oof)
+    assert_allclose(stack["logs"].oof, (1 + stack["base"].oof) ** 0.9 - 1)
+
+
+def test_a_frame_is_put_in_order_by_its_index_and_its_columns():
+    def shuffling(fold):
+        model = LogisticRegression().fit(fold.X, fold.y)
+
+        def predict(X):
+            X = X.sort_values("a")
+            return pd.DataFrame(model.predict_proba(X), X.index, fold.classes).iloc[:, [2, 0, 1]]
+
+        return predict
+
+    X, y, X_test = numeric("multiclass")
+    got = fit_one(shuffling, X, np.array(list("xyz"))[y], X_test)
+    assert_allclose(got.test, plain_loop(LogisticRegression(), X, y, X_test, got.folds)[1])
+
+
+def test_a_callable_object_is_tuned_by_its_attributes_and_a_wrong_name_is_explained():
+    @dataclass
+    class Trainer:
+        alpha: float = 1e4
+
+        def __call__(self, fold):
+            return Ridge(self.alpha).fit(fold.X, fold.y)
+
+    X, y, _ = numeric("regression")
+    stack = quiet_stack(X, target=y).add_level({"m": Trainer()})
+    stack.tune("m", n_trials=2, space=lambda trial: {"alpha": trial.suggest_float("alpha", 0, 1)})
+    assert stack.members["m"].estimator.alpha < 1
+    with pytest.raises(KstackError, match=r"'alfa'\. Its parameters are: alpha"):
+        stack.tune("m", n_trials=2, space=lambda trial: {"alfa": trial.suggest_float("alfa", 0, 1)})
 
 
 # Generators.
@@ -367,17 +431,14 @@ def test_a_lambda_may_return_a_generator_if_it_has_a_patience():
     )
 
 
-STATE = {}
-
-
-def predict_from_global(X):
-    return np.full(len(X), float(STATE["epoch"]))
+class State:
+    epoch = 0
 
 
 def test_a_predictor_that_cannot_be_copied_is_refused_and_not_taken_at_its_last_epoch():
-    def through_global(fold):
-        for STATE["epoch"] in range(20):
-            yield predict_from_global
+    def through_class(fold):
+        for State.epoch in range(20):
+            yield lambda X: np.full(len(X), float(State.epoch))
 
     def with_lock(fold):
         lock = threading.Lock()
@@ -385,7 +446,7 @@ def test_a_predictor_that_cannot_be_copied_is_refused_and_not_taken_at_its_last_
 
     X, y, _ = numeric("regression")
     for function, message in (
-        (through_global, "cannot be restored"),
+        (through_class, "cannot be restored"),
         (with_lock, "cannot be copied"),
     ):
         with pytest.raises(KstackError, match=message):

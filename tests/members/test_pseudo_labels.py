@@ -3,14 +3,16 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.base import clone
-from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor, Ridge
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, TargetEncoder
 from sklearn.svm import LinearSVC
 
 from kstack import Average, KstackError, Model
-from tests.helpers import Broken, booster, fit_one, numeric, quiet_stack, sources
+from kstack.members.pseudo_labels import takes_soft_labels
+from tests.helpers import Broken, booster, fit_one, numeric, quiet_stack, raw, sources
 
 
 def student_of(teachers, student, task, **options):
@@ -98,6 +100,57 @@ def test_a_step_that_learns_from_labels_gets_hard_ones():
     assert stack["student"].score > 0.8
 
 
+@pytest.mark.parametrize(
+    ("student", "soft"),
+    [
+        (booster("xgboost"), True),
+        (booster("lightgbm"), True),
+        (booster("lightgbm", is_unbalance=True), False),
+        (booster("catboost"), False),
+        (CalibratedClassifierCV(LogisticRegression()), False),
+        (
+            Model(
+                make_pipeline(LogisticRegression()),
+                fit_params={"logisticregression__sample_weight": None},
+            ),
+            False,
+        ),
+    ],
+)
+def test_a_student_that_would_count_the_copies_gets_none(student, soft):
+    X, *_ = raw()
+    model = student if isinstance(student, Model) else Model(student)
+    assert takes_soft_labels(model.estimator, X, model.fit_params or {}) == soft
+
+
+def test_a_student_of_counts_gets_no_negative_label():
+    X, y, X_test = numeric("regression")
+    student = Model(PoissonRegressor(), pseudo_labels="line")
+    stack = quiet_stack(X, X_test - 3, target=y).add_level({"line": Ridge(), "student": student})
+    assert stack.run()["line"].test.min() < 0 < stack["student"].test.min()
+
+
+def test_under_forward_folds_a_teacher_never_learns_from_later_rows():
+    def oof(y):
+        stack = quiet_stack(X, X_test, target=y, time=np.arange(120)).add_level({"line": Ridge()})
+        return stack.add_level([Model(Ridge(), pseudo_labels="line")], cv=3).run().final.oof
+
+    X, y, X_test = numeric("regression")
+    assert_allclose(oof(np.append(y[:-1], 1000)), oof(y))
+
+
+def test_a_refreshed_teacher_is_fitted_once_and_keeps_the_reported_numbers():
+    def unseeded(fold):
+        return lambda X: X["a"] + np.random.default_rng().random()
+
+    X, y, X_test = numeric("regression")
+    stack = quiet_stack(X, X_test, target=y, cache="c").add_level([unseeded])
+    stack.add_level([Model(Ridge(), pseudo_labels="unseeded")]).run()
+    refreshed = stack.run(refresh=["unseeded"])["unseeded"].oof
+    assert set(sources(stack.run()).values()) == {"cached"}
+    assert_allclose(stack["unseeded"].oof, refreshed)
+
+
 def test_a_blend_teaches_a_student_on_the_level_above_it():
     X, y, X_test = numeric("regression")
     members = {"near": KNeighborsRegressor(), "line": LinearRegression()}
@@ -157,13 +210,16 @@ def test_an_unfit_teacher_is_refused_before_any_fit(teacher, message):
     assert "teacher" not in stack.results.predictions
 
 
-@pytest.mark.parametrize("form", ["all", "confident", "with other rows", "shuffled matrix"])
+@pytest.mark.parametrize(
+    "form", ["all", "confident", "with other rows", "with train", "shuffled matrix"]
+)
 def test_extra_rows_made_of_the_test_rows_are_refused_or_marked(form):
     X, y, X_test = numeric("regression")
     extra = {
         "all": X_test,
         "confident": X_test[X_test["a"] > 0.5],
         "with other rows": pd.concat([numeric(seed=1)[0], X_test]),
+        "with train": pd.concat([X, X_test]),
         "shuffled matrix": X_test.sample(frac=1, random_state=0).to_numpy(np.float32),
     }[form]
     rows = extra, np.full(len(extra), 10.0)
@@ -182,3 +238,11 @@ def test_rows_that_coincide_with_test_rows_by_chance_are_taken():
     X, extra, X_test = (pd.DataFrame(rng.randint(0, 6, (n, 3))) for n in (60, 80, 900))
     got = fit_one(Model(Ridge(), extra_rows=(extra, rng.randn(80))), X, rng.randn(60), X_test)
     assert got.caveats == ()
+
+
+def test_rows_are_compared_with_the_test_rows_on_more_than_a_members_features():
+    X, y, X_test = numeric("regression")
+    X, X_test, other = X.assign(year=1), X_test.assign(year=2), numeric(seed=1)[2].assign(year=2)
+    assert fit_one(Model(Ridge(), features=["year"], extra_rows=(other, y[:30])), X, y, X_test)
+    with pytest.raises(KstackError, match="pseudo_labels="):
+        fit_one(Model(Ridge(), features=["year"], extra_rows=(X_test[:9], y[:9])), X, y, X_test)

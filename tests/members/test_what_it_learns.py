@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit, logit, softmax
 from sklearn.base import clone
-from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor, Ridge
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -103,7 +103,7 @@ def with_offset(model, task, base=None, **options):
 def test_a_regressor_or_a_function_learns_the_residuals(as_function, log):
     tree = DecisionTreeRegressor(max_depth=2, random_state=0)
     member = (lambda fold: clone(tree).fit(fold.X, fold.y)) if as_function else tree
-    model = Model(member, offset="base", features=list("abcd"))
+    model = Model(member, offset="base", features=list("abcd"), log_target=log)
     stack, y = with_offset(model, "regression", metric="rmsle" if log else "rmse")
     (X, X_test), base = stack.features(1), stack["base"]
     scale, back = (np.log1p, np.expm1) if log else (np.array, np.array)
@@ -170,6 +170,27 @@ def test_a_booster_with_an_offset_is_stopped_on_the_sum(library, task):
 
     # Its features are noise, so it should stop at once.
     assert error(early_stopping=5) < min(1.15, error())
+
+
+@pytest.mark.parametrize(
+    ("task", "estimator"),
+    [
+        ("regression", booster("xgboost", "regression", booster="dart", learning_rate=1e-6)),
+        ("binary", booster("xgboost", objective="multi:softprob", learning_rate=1e-6)),
+        ("binary", booster("lightgbm", objective="multiclass", learning_rate=1e-6)),
+        ("binary", booster("catboost", objective="MultiClass", learning_rate=1e-6)),
+    ],
+)
+def test_a_booster_that_learns_next_to_nothing_predicts_its_offset(task, estimator):
+    stack, _ = with_offset(Model(estimator, offset="base"), task)
+    assert_allclose(stack["m"].oof, stack["base"].oof, atol=1e-3)
+
+
+def test_a_mean_of_margins_is_not_taken_for_logs():
+    X, y, _ = numeric("regression")
+    stack = quiet_stack(X.assign(other=X["a"]), target=y, meta="other", metric="rmsle")
+    stack.add_level({"aux": Model(Ridge(), target="other")}).add_level([Average()]).run()
+    assert_allclose(stack["average"].oof, stack["aux"].oof)
 
 
 # extra_rows= and refit=
@@ -304,6 +325,16 @@ def test_each_option_is_part_of_the_cache_key():
         (2, Ridge(), {"offset": "bsae"}, "Did you mean 'base'"),
         (2, LogisticRegression(), {"offset": "base"}, "cannot start from an offset"),
         (2, lambda fold: None, {"offset": "base"}, "residuals of values"),
+        (2, PoissonRegressor(), {"offset": "base"}, "may be negative"),
+        (2, booster("lightgbm", sigmoid=0.3), {"offset": "base"}, "not go with sigmoid"),
+        (2, booster("lightgbm", objective="ova"), {"offset": "base"}, "the objective ova"),
+        (2, booster("catboost", class_names=[1, 0]), {"offset": "base"}, "with class_names"),
+        (
+            2,
+            booster("lightgbm"),
+            {"offset": "base", "fit_params": {"init_model": "a"}},
+            "warm start",
+        ),
         (1, Ridge(), {"encode": "dummies"}, "no encode='dummies'"),
         (1, Ridge(), {"refit": -1}, "a multiplier such as 1.25"),
         (1, Ridge(), {"refit": 1.25}, "multiplies the rounds"),

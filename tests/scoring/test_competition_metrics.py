@@ -2,10 +2,12 @@
 
 from functools import partial
 from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -16,7 +18,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.tree import DecisionTreeRegressor
 
 import kstack
-from kstack import Average, BestWeights, KstackError, Metric, Model
+from kstack import Average, BestWeights, KstackError, Metric, Model, presets
+from kstack.cli import main
 from kstack.scoring import formulas
 from tests.helpers import fit_one, numeric, quiet_stack, sources
 
@@ -101,9 +104,7 @@ def survival():
     )
 
 
-@pytest.mark.parametrize(
-    ("metric", "meta"), [("c_index", "died"), ("c_index@died", ["sex", "died"])]
-)
+@pytest.mark.parametrize(("metric", "meta"), [("c_index", "died"), ("c_index@died", ["sex"])])
 def test_the_c_index_finds_its_event_column(metric, meta):
     train, test = survival()
     stack = quiet_stack(train, test, target="time", metric=metric, meta=meta)
@@ -218,3 +219,35 @@ def test_a_date_in_meta_still_makes_the_folds_run_forward():
         X.assign(day=days[:120]), X_test.assign(day=days[120:]), target=y, meta="day"
     )
     assert stack.folds.forward
+
+
+def test_mape_refuses_a_target_of_zero():
+    X, y, _ = numeric("regression")
+    with pytest.raises(KstackError, match="is 0 in some rows"):
+        quiet_stack(X, target=np.append(y[1:], 0), metric="mape")
+
+
+def test_the_recipes_boosters_learn_the_quantile():
+    X, y, _ = numeric("regression", 300)
+    stack = quiet_stack(X, target=y, metric="pinball@0.8", cv=2)
+    members = presets.base_level(stack)
+    stack.add_level({name: members[name] for name in ("lightgbm", "xgboost", "catboost")}).run()
+    for name in stack:
+        assert 0.68 < np.mean(y < stack[name].oof) < 0.88
+
+
+@pytest.mark.parametrize(
+    "options", [["--metric", "c_index@died"], ["--metric", "ndcg@3", "--groups", "q"]]
+)
+def test_the_commands_take_the_columns_that_a_metric_reads(options):
+    train, test = survival()
+    Path("folder").mkdir()
+    train.assign(id=range(120), q=np.arange(120) // 6).to_csv("folder/train.csv", index=False)
+    test.assign(id=range(30)).to_csv("folder/test.csv", index=False)
+    options = [*options, "--target", "time", "--id", "id"]
+    run = ["run", "folder", "--team", "team", "--time-limit", "1", "--jobs", "1"]
+    for command in (run, ["blend", "team", "--train", "folder/train.csv"]):
+        result = CliRunner().invoke(main, [*command, *options], catch_exceptions=False)
+        assert f"by {options[1]}" in result.output
+        assert len(pd.read_csv("submission.csv")) == 30
+        Path("submission.csv").unlink()

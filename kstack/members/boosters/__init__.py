@@ -13,6 +13,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from kstack._typing import Array, FitInfo, Link, Subset, Table
+from kstack.data.target import Target
 from kstack.members.early_stopping import Stopper, StopperOptions
 from kstack.members.preprocessing import InputTags
 
@@ -54,8 +55,6 @@ class Booster(ABC):
     #: The beginnings of the objectives whose margins are logarithms, and logits.
     log_objectives: ClassVar[tuple[str, ...]]
     logit_objectives: ClassVar[tuple[str, ...]]
-    #: Whether one fit on several targets can start from an offset.
-    offsets_several_targets: ClassVar[bool] = True
     #: What must also be set for ``subsample`` to have any effect.
     subsample_params: ClassVar[Mapping[str, object]] = {}
 
@@ -127,6 +126,19 @@ class Booster(ABC):
         if objective.startswith(self.log_objectives):
             return "log"
         return "logit" if objective.startswith(self.logit_objectives) else "identity"
+
+    def is_softmax(self, estimator: BaseEstimator) -> bool:
+        """Whether the objective is set to one with a margin for each class, even of two."""
+        objective = str(self.value(estimator, "objective")).lower()
+        return objective.startswith(("multi:", "multiclass", "softmax"))
+
+    def option_against_offset(self, estimator: BaseEstimator, target: Target) -> str | None:
+        """An option under which the margins of an offset would be wrong, or are not taken."""
+        return None
+
+    def takes_soft_labels(self, estimator: BaseEstimator, *, has_text: bool) -> bool:
+        """Whether weighted copies of a row count as that one row, also in any encoding of text."""
+        return True
 
     def fix_rounds(self, estimator: BaseEstimator, rounds: int, folds: Sequence[FitInfo]) -> None:
         """Set up a refit to train for ``rounds``, and otherwise as any stopped ``folds`` did."""

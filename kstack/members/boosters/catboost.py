@@ -14,6 +14,7 @@ import pandas as pd
 from catboost.core import is_maximizable_metric
 
 from kstack._typing import Array, FitInfo, Subset, Table
+from kstack.data.target import Target
 from kstack.exceptions import KstackError
 from kstack.members.boosters import Booster, ClassCodes, Training, as_list, query_weights
 from kstack.members.early_stopping import Stopper, StopperOptions
@@ -30,6 +31,8 @@ _STOPPING = (
     "use_best_model",
     "best_model_min_trees",
 )
+#: Losses whose margins are not one plain value, logit or logarithm for each prediction.
+_OTHER_LINKS = ("RMSEWithUncertainty", "MultiClassOneVsAll", "MultiQuantile", "LogLinQuantile")
 _DEFAULT_OD_WAIT = 20
 _DEFAULT_LOSSES = ("Logloss", "MultiClass", "RMSE")
 #: CatBoost picks the learning rate for these losses, unless one of these parameters is set.
@@ -45,7 +48,6 @@ class CatBoost(Booster):
     ranker = catboost.CatBoostRanker
     log_objectives = ("poisson", "tweedie")
     logit_objectives = ()
-    offsets_several_targets = False
     seed_names = ("random_state", "random_seed")
     round_names = ("n_estimators", "num_boost_round", "num_trees", "iterations")
     patience_names = ("early_stopping_rounds", "od_wait")
@@ -95,6 +97,20 @@ class CatBoost(Booster):
         if not self.params(estimator).get("eval_fraction"):
             return None
         return "It has an eval_fraction of its own. Leave out that, or early_stopping=."
+
+    def option_against_offset(self, estimator: catboost.CatBoost, target: Target) -> str | None:
+        params, loss = self.params(estimator), str(self.value(estimator, "loss_function"))
+        against = {
+            "multi_output=True": target.y.ndim == 2,
+            "class_names": "class_names" in params,
+            "boost_from_average": params.get("boost_from_average"),
+            f"the loss {loss}": loss.startswith(_OTHER_LINKS),
+        }
+        return next((option for option, is_set in against.items() if is_set), None)
+
+    def takes_soft_labels(self, estimator: catboost.CatBoost, *, has_text: bool) -> bool:
+        # Its target statistics count rows.
+        return not (has_text or self.params(estimator).keys() & {*_SPECIAL_COLUMNS})
 
     def supports_two_eval_sets(self, estimator: catboost.CatBoost) -> bool:
         return self.params(estimator).get("task_type") != "GPU"

@@ -148,11 +148,15 @@ class BoosterWrapper(EstimatorWrapper):
         return take_subset(part, part.groups.argsort(kind="stable"))
 
     def _of_classes(self, offset: Array) -> Array:
-        """A multiclass offset, for the classes that the fold has. Two classes have one margin."""
-        if self.target.task != "multiclass":
+        """An offset with the margins that the library has for the fold's classes."""
+        if not self.response.has_classes:
             return offset
+        if offset.ndim == 1:
+            offset = np.column_stack([np.zeros(len(offset)), offset])
         offset = offset[:, self.codes]
-        return offset[:, 1] - offset[:, 0] if len(self.codes) == 2 else offset
+        if len(self.codes) == 2 and not self.booster.is_softmax(self.last):
+            return offset[:, 1] - offset[:, 0]
+        return offset
 
     def _rename_columns_in_options(
         self, fit_params: dict[str, Any], names: Mapping[Hashable, str]

@@ -11,6 +11,7 @@ from lightgbm.callback import CallbackEnv, EarlyStopException
 
 from kstack._compat import lightgbm_aliases, remove_lightgbm_kwargs
 from kstack._typing import Array, Subset, Table
+from kstack.data.target import Target
 from kstack.exceptions import KstackError
 from kstack.members.boosters import Booster, ClassCodes, Training, as_list, count_present
 from kstack.members.early_stopping import Stopper, StopperOptions
@@ -23,6 +24,15 @@ _OTHER_SEEDS = (
     "drop_seed",
     "data_random_seed",
     "objective_seed",
+)
+#: Objectives whose margins are neither plain logits nor logarithms.
+_OTHER_LINKS = (
+    "multiclassova",
+    "multiclass_ova",
+    "ova",
+    "ovr",
+    "cross_entropy_lambda",
+    "xentlambda",
 )
 _NO_METRIC = ("none", "na", "null", "custom")
 #: The scikit-learn classes drop these names in favour of any alias.
@@ -93,6 +103,19 @@ class LightGBM(Booster):
         if self._choice(estimator, "boosting") != "dart":
             return None
         return "Dart changes its earlier rounds as it trains. Give it a fixed number of rounds."
+
+    def option_against_offset(self, estimator: LGBMModel, target: Target) -> str | None:
+        objective = self._choice(estimator, "objective")
+        against = {
+            "reg_sqrt": self._is_on(estimator, "reg_sqrt"),
+            "sigmoid": self.value(estimator, "sigmoid") not in (None, 1),
+            "a random forest": self._choice(estimator, "boosting") in ("rf", "random_forest"),
+            f"the objective {objective}": objective in _OTHER_LINKS,
+        }
+        return next((option for option, is_set in against.items() if is_set), None)
+
+    def takes_soft_labels(self, estimator: LGBMModel, *, has_text: bool) -> bool:
+        return not self._is_on(estimator, "is_unbalance")
 
     def version_names(
         self, estimator: LGBMModel, fit_params: Mapping[str, Any], stops: bool

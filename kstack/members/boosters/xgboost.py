@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from xgboost import XGBModel, XGBRanker, XGBRFClassifier, XGBRFRegressor
+from xgboost import DMatrix, XGBModel, XGBRanker, XGBRFClassifier, XGBRFRegressor
 from xgboost.callback import EarlyStopping, TrainingCallback
 
 from kstack._compat import xgboost_min_delta
@@ -156,8 +156,16 @@ class XGBoost(Booster):
     def margins(
         self, estimator: XGBModel, X: Table, offset: Array, rounds: int | None, threads: int
     ) -> Array:
-        options: dict[str, Any] = {"iteration_range": (0, rounds)} if rounds else {}
-        return np.asarray(estimator.predict(X, output_margin=True, base_margin=offset, **options))
+        # The estimator's own predict drops the base margin of a dart model.
+        data = DMatrix(
+            X,
+            base_margin=offset,
+            missing=estimator.missing,
+            nthread=threads,
+            enable_categorical=True,
+        )
+        booster, rounds = estimator.get_booster(), rounds or 0
+        return np.asarray(booster.predict(data, output_margin=True, iteration_range=(0, rounds)))
 
 
 ADAPTER = XGBoost()
