@@ -1,11 +1,13 @@
 """Functions as members against the same loop by hand, and what nesting and pseudo-labels change.
 
-python benchmarks/own_code.py speed [--rows 20000 300000]
+python benchmarks/own_code.py speed [--rows 20000 200000]
 python benchmarks/own_code.py nesting [--seeds 3]
 python benchmarks/own_code.py pseudo [--seeds 3]
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
 import time
 from importlib.util import find_spec
@@ -60,41 +62,45 @@ def by_hand(function, X, y, X_test, train, valid, n_threads):
     return kept
 
 
+def with_kstack(function, X, y, X_test, folds):
+    with tempfile.TemporaryDirectory() as cache:
+        Stack(X, X_test, target=y, cache=cache, verbose=False).add_level([function]).run()
+
+
+def in_turn(function, X, y, X_test, folds):
+    return [by_hand(function, X, y, X_test, *fold, cpu_count()) for fold in folds]
+
+
+def side_by_side(function, X, y, X_test, folds):
+    return Parallel(-1)(delayed(by_hand)(function, X, y, X_test, *fold, 1) for fold in folds)
+
+
+def time_runs(way, function, n_rows):
+    """Print the seconds of a process's first run, and of the best of its next four."""
+    rng = np.random.default_rng(0)
+    both = pd.DataFrame(rng.standard_normal((n_rows * 5 // 4, 30), np.float32)).add_prefix("x")
+    X, X_test = both[:n_rows], both[n_rows:]
+    y = (X["x0"] * X["x1"] + X["x2"] + rng.standard_normal(n_rows) > 0).to_numpy(int)
+    folds, seconds = list(Stack(X, target=y, cache=None, verbose=False).folds), []
+    for _ in range(5):
+        start = time.perf_counter()
+        way(function, X, y, X_test, folds)
+        seconds.append(time.perf_counter() - start)
+    print(seconds[0], min(seconds[1:]))
+
+
 def speed(sizes):
-    """The best of three runs of each, in turns. Worker processes stay warm for both."""
-    functions = [native, network] if find_spec("torch") else [native]
-    for function, n_rows in ((one, size) for one in functions for size in sizes):
-        rng = np.random.default_rng(0)
-        both = pd.DataFrame(rng.standard_normal((n_rows * 5 // 4, 30), np.float32)).add_prefix("x")
-        X, X_test = both[:n_rows], both[n_rows:]
-        y = (X["x0"] * X["x1"] + X["x2"] + rng.standard_normal(n_rows) > 0).to_numpy(int)
-        folds = list(Stack(X, target=y, cache=None, verbose=False).folds)
-        data = function, X, y, X_test
-
-        def in_turn(data=data, folds=folds):
-            return [by_hand(*data, *fold, cpu_count()) for fold in folds]
-
-        def side_by_side(data=data, folds=folds):
-            return Parallel(-1)(delayed(by_hand)(*data, *fold, 1) for fold in folds)
-
-        def with_kstack(data=data):
-            function, X, y, X_test = data
-            with tempfile.TemporaryDirectory() as cache:
-                Stack(X, X_test, target=y, cache=cache, verbose=False).add_level([function]).run()
-
-        seconds = {way.__name__: [] for way in (with_kstack, in_turn, side_by_side)}
-        for _ in range(3):
-            for way in (with_kstack, in_turn, side_by_side):
-                start = time.perf_counter()
-                way()
-                seconds[way.__name__].append(time.perf_counter() - start)
-        ours, *theirs = (min(times) for times in seconds.values())
-        print(
-            f"{function.__name__}, {n_rows:,} rows: kstack {ours:.2f} s "
-            f"(first run {seconds['with_kstack'][0]:.2f}), in turn {theirs[0]:.2f}, side by side "
-            f"{theirs[1]:.2f}; {ours / min(theirs):.2f} of the faster",
-            flush=True,
-        )
+    """Each way in a process of its own, so that a first run pays for its imports and workers."""
+    for function in ["native", "network"] if find_spec("torch") else ["native"]:
+        for n_rows in sizes:
+            seconds = {}
+            for way in ("with_kstack", "in_turn", "side_by_side"):
+                command = [sys.executable, __file__, "once", way, function, "--rows", str(n_rows)]
+                output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+                seconds[way] = list(map(float, output.split()))
+            times = pd.DataFrame(seconds, ["first run", "later run"])
+            times["ratio"] = times["with_kstack"] / times.iloc[:, 1:].min(axis=1)
+            print(f"{function}, {n_rows:,} rows\n{times.round(2)}", flush=True)
 
 
 def errors(member, table, y):
@@ -155,11 +161,14 @@ def pseudo(n_seeds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["speed", "nesting", "pseudo"])
-    parser.add_argument("--rows", type=int, nargs="+", default=[20_000, 300_000])
+    parser.add_argument("part", choices=["speed", "nesting", "pseudo", "once"])
+    parser.add_argument("names", nargs="*", help="For once: the way and the function to time.")
+    parser.add_argument("--rows", type=int, nargs="+", default=[20_000, 200_000])
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.part == "speed":
         speed(arguments.rows)
+    elif arguments.part == "once":
+        time_runs(*(globals()[name] for name in arguments.names), arguments.rows[0])
     else:
         {"nesting": nesting, "pseudo": pseudo}[arguments.part](arguments.seeds)

@@ -320,6 +320,11 @@ class _Hasher:
             self.read((rows.shape, rows.data, rows.indices.astype(int), rows.indptr.astype(int)))
         elif isinstance(value, type | FunctionType | ModuleType):
             self._read_named(value)
+        elif _is_dense_tensor(value):
+            # Its pickle holds the address of its memory.
+            self.read((type(value), str(value.dtype), tuple(value.shape), value.requires_grad))
+            flat = value.detach().cpu().contiguous().reshape(-1)
+            self._read_array(flat.view(sys.modules["torch"].uint8).numpy())
         elif isinstance(value, CodeType):
             # The names of its variables and instructions are no formulas.
             strings, self.strings = self.strings, set()
@@ -543,6 +548,13 @@ def _stable_name(module: str, name: str) -> list[str]:
     if (tag := BY_LOCATION.get((module, name))) is None:
         return [module, name]
     return f"kstack.{tag.first_location}".split(":") if tag.first_location else [tag.name]
+
+
+def _is_dense_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return False
+    return value.layout is torch.strided and not torch.nn.parameter.is_lazy(value)
 
 
 def _has_default(value: object, name: str) -> bool:

@@ -1,5 +1,7 @@
 """PyTorch loops and skorch networks. Without torch, all are skipped."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -51,6 +53,16 @@ def test_a_loop_is_seeded_and_predicts_test_and_new_rows_at_its_best_epoch(n_job
         assert np.argmin(errors) < 24
     assert_allclose(stack.final.test, np.mean(tests, axis=0), rtol=1e-3)
     assert_allclose(kstack.load("stack.kstack").predict(X_test), stack.final.test, rtol=1e-5)
+
+
+def test_a_tensor_that_a_function_is_given_is_cached_by_its_values():
+    def scaled(fold, factor):
+        return lambda X: X["a"] * float(factor.sum())
+
+    X, y, _ = numeric("regression")
+    factors = torch.ones(2), torch.ones(2), torch.ones(3), torch.tensor(2, dtype=torch.bfloat16)
+    got = [fit_one(partial(scaled, factor=one), X, y, cache="c").source for one in factors]
+    assert got == ["fitted", "cached", "fitted", "fitted"]
 
 
 def test_torch_gets_the_folds_threads():
