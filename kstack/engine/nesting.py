@@ -23,6 +23,8 @@ from kstack.engine.runner import Policy, Runner
 from kstack.engine.tasks import MemberTasks
 from kstack.members.base import LevelData, Member
 from kstack.members.imported import Imported
+from kstack.members.introspection import is_function
+from kstack.members.model import Model
 from kstack.messages import count, some
 from kstack.scoring.predictions import IMPORTS_NOT_NESTED, Predictions
 
@@ -77,9 +79,12 @@ class Nesting:
         #: Equal rows are one array, which is then held and hashed once.
         self._rows: dict[bytes, Rows] = {}
         levels = results.definition.levels
-        self._first_teachers = {
-            one for name in levels[1].to_fit for one in levels.teachers_of(name)
-        }
+        #: On level 1, a teacher's fits serve its students too, and a function may read `X_test`.
+        self._always_with_test: set[str] = set()
+        for name, member in levels[1].to_fit.items():
+            self._always_with_test.update(levels.teachers_of(name))
+            if isinstance(member, Model) and is_function(member.estimator):
+                self._always_with_test.add(name)
 
     def with_splits(
         self, data: LevelData, number: int, names: Sequence[str], policy_for: PolicyFor
@@ -187,8 +192,7 @@ class Nesting:
         self, name: str, split: Split, *, with_test: bool = False, index: int | None = None
     ) -> _Fit:
         train, valid = (self._rows.setdefault(rows.tobytes(), rows) for rows in split)
-        # A teacher's fits serve its students on the same split as well.
-        with_test = with_test or name in self._first_teachers
+        with_test = with_test or name in self._always_with_test
         key = name, id(train), id(valid), with_test
         if key not in self._fits:
             if index is None:

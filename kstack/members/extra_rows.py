@@ -6,7 +6,7 @@ only those whose matches are all in its training part.
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -36,8 +36,13 @@ from kstack.data.target import Target
 from kstack.data.validation import check_weights
 from kstack.exceptions import KstackError
 from kstack.members.base import LevelData
+from kstack.members.introspection import is_function
 from kstack.members.preprocessing import holds_collections, number_reader
 from kstack.messages import count
+
+if TYPE_CHECKING:
+    from kstack.members.estimator import PreparedEstimator
+    from kstack.members.model import Model
 
 #: Values that more training rows than this have in common describe a kind of row, not one row.
 _MAX_DUPLICATES = 10
@@ -64,11 +69,6 @@ class ExtraRows:
         usable = usable_with(train, self.matches, len(self.rows.y))
         return self.rows if usable.all() else take_subset(self.rows, np.flatnonzero(usable))
 
-    def leaves_out_any(self, level: LevelData) -> bool:
-        """Whether any split goes without some of the rows."""
-        n_rows, splits = len(self.rows.y), level.folds.splits
-        return not all(usable_with(train, self.matches, n_rows).all() for train, _ in splits)
-
 
 def usable_with(train: Rows, matches: Sequence[Matches], n_extra: int) -> Array:
     """A mask of the extra rows that match no training row outside ``train``."""
@@ -78,84 +78,61 @@ def usable_with(train: Rows, matches: Sequence[Matches], n_extra: int) -> Array:
     return usable
 
 
-@dataclass(frozen=True)
-class ExtraRowsReader:
-    """Checks ``extra_rows=``, and puts it in the form of a member's table."""
+def read_extra_rows(
+    model: "Model", prepared: "PreparedEstimator", level: LevelData, data: Table | None
+) -> ExtraRows:
+    """Check ``extra_rows=``, and put it in the form of the member's table.
 
-    given: Sequence[Any]
-    level: LevelData
-    features: Sequence[Hashable] | None
-    #: The training table of ``data=``.
-    data: Table | None
-    allow_test_rows: bool
-    #: Whether the member is a ranker, which needs each row's group.
-    needs_queries: bool
-    #: Whether it is a function, which is given each row's group and ``meta``.
-    with_meta: bool
+    ``data`` is the training table of ``data=``.
+    """
+    assert model.extra_rows is not None
+    if level.below:
+        raise KstackError("extra_rows= is for level 1: the level below has not predicted them.")
+    source, y, *weight = model.extra_rows
+    dataset, like, where = level.dataset, prepared.X, "extra_rows"
+    whole = level.train.table(None, X=data)
+    # A member's own tables need not have the stack's types under the same names.
+    types = dataset.types if data is None else replace(dataset.types, columns={})
+    table = as_table(source, where, parsing_like(whole, types, names_in(dataset.ids.name)))
+    X = unselected = without(table, dataset.reserved, dataset.X)
+    if dataset.id_parts and data is None and dataset.uses_id_parts(model.features):
+        ids = pd.Index(column_for(table, dataset.ids.name, "id", where))
+        X = pd.concat([X, dataset.id_parts.table(ids)], axis=1)
+    if model.features is not None and not isinstance(X, pd.DataFrame):
+        X = select(X, model.features)
+    X = align(X, like, types, where)
 
-    def read(self, like: Table, test: Table | None, target: Target) -> ExtraRows:
-        """The rows for a member that learns ``target`` from the table ``like``."""
-        if self.level.below:
-            raise KstackError("extra_rows= is for level 1: the level below has not predicted them.")
-        source, y, *weight = self.given
-        dataset, where = self.level.dataset, "extra_rows"
-        whole = self.level.train.table(None, X=self.data)
-        # A member's own tables need not have the stack's types under the same names.
-        types = dataset.types if self.data is None else replace(dataset.types, columns={})
-        table = as_table(source, where, parsing_like(whole, types, names_in(dataset.ids.name)))
-        X = unselected = without(table, dataset.reserved, dataset.X)
-        if dataset.id_parts and self.data is None and dataset.uses_id_parts(self.features):
-            ids = pd.Index(column_for(table, dataset.ids.name, "id", where))
-            X = pd.concat([X, dataset.id_parts.table(ids)], axis=1)
-        if self.features is not None and not isinstance(X, pd.DataFrame):
-            X = select(X, self.features)
-        X = align(X, like, types, where)
-        are_test_rows = self._are_test_rows(unselected, X, like, test, types)
-        if are_test_rows and not self.allow_test_rows:
-            raise KstackError(
-                "Its extra_rows are the test rows. If a member labelled them, they carry the "
-                "labels of every fold, and flatter the score. Use pseudo_labels='that member' "
-                "instead, or insist with allow_test_rows=True, which marks the score."
-            )
-        rows = Subset(
-            X=X,
-            y=_labels(y, dataset, target, X.shape[0]),
-            weights=_weights(weight[0], X.shape[0]) if weight else None,
-            groups=self._groups(table),
-            meta=meta_of(table, dataset.meta, dataset.types, where) if self.with_meta else None,
+    # Where they can be, rows are compared on all shared columns, and not only on a member's few.
+    if data is None and isinstance(unselected, pd.DataFrame) and isinstance(like, pd.DataFrame):
+        are_test_rows = _repeat_test_rows(unselected, dataset.X, dataset.X_test, types)
+    else:
+        are_test_rows = _repeat_test_rows(X, like, prepared.X_test, types)
+    if are_test_rows and not model.allow_test_rows:
+        raise KstackError(
+            "Its extra_rows are the test rows. If a member labelled them, they carry the labels of "
+            "every fold, and flatter the score. Use pseudo_labels='that member' instead, or insist "
+            "with allow_test_rows=True, which marks the score."
         )
-        copies = match_copies(whole, unselected, like, X, types)
-        return ExtraRows(rows, copies + _match_groups_and_times(table, self.level), are_test_rows)
 
-    def _are_test_rows(
-        self, unselected: Table, X: Table, like: Table, test: Table | None, types: ColumnTypes
-    ) -> bool:
-        """Compare on all the columns that the tables share, and not only on a member's few."""
-        dataset = self.level.dataset
-        if dataset.X_test is None:
-            return False
-        if (
-            self.data is None
-            and isinstance(unselected, pd.DataFrame)
-            and isinstance(like, pd.DataFrame)
-        ):
-            return _repeat_test_rows(unselected, dataset.X, dataset.X_test, types)
-        return test is not None and _repeat_test_rows(X, like, test, types)
+    rows = Subset(X, _labels(y, dataset, prepared.target, X.shape[0]), None)
+    if prepared.log and rows.y.min() <= -1:
+        raise KstackError("The y of extra_rows goes below -1, so it has no logarithm.")
+    if weight:
+        rows = rows._replace(weights=_weights(weight[0], X.shape[0]))
+    if is_function(model.estimator):
+        meta = meta_of(table, dataset.meta, dataset.types, where)
+        rows = rows._replace(groups=_groups(table, dataset, required=False), meta=meta)
+    elif prepared.response.ranks:
+        rows = rows._replace(groups=_groups(table, dataset, required=True))
 
-    def _groups(self, table: Table) -> Rows | None:
-        """Each row's group. A row of no known group gets a number beyond those of the stack."""
-        names = self.level.dataset.group_names
-        if names is None or not (self.needs_queries or self.with_meta):
-            return None
-        column = _extra_column(table, names.name, self.level.dataset)
-        if column is None or column.hasnans:
-            if self.needs_queries:
-                raise KstackError(
-                    f"A ranker needs each extra row's query. Give them the column {names.name!r}."
-                )
-            return np.arange(len(names), len(names) + table.shape[0])
-        known = recode(column, texts_of(names).unique())
-        return np.where(known >= 0, known, len(names) + pd.factorize(column)[0])
+    matches = match_copies(whole, unselected, like, X, types) + _match_groups_and_times(
+        table, level
+    )
+    # Matches are part of the cache key, so they are left out where they change no fit.
+    all_usable = (usable_with(train, matches, X.shape[0]).all() for train, _ in level.folds.splits)
+    if not prepared.spec.patience and all(all_usable):
+        matches = []
+    return ExtraRows(rows, matches, are_test_rows)
 
 
 def match_copies(
@@ -225,6 +202,21 @@ def _labels(y: Table, dataset: Dataset, target: Target, n_rows: int) -> Array:
     return target.encode(pd.Series(np.asarray(y)), "The y of extra_rows")
 
 
+def _groups(table: Table, dataset: Dataset, *, required: bool) -> Rows | None:
+    """Each extra row's group. A group that the stack lacks gets a number beyond the stack's."""
+    if (names := dataset.group_names) is None:
+        return None
+    column = _extra_column(table, names.name, dataset)
+    if column is not None and not column.hasnans:
+        known = recode(column, texts_of(names).unique())
+        return np.where(known >= 0, known, len(names) + pd.factorize(column)[0])
+    if required:
+        raise KstackError(
+            f"A ranker needs each extra row's query. Give them the column {names.name!r}."
+        )
+    return np.arange(len(names), len(names) + table.shape[0])
+
+
 def _weights(given: Any, n_rows: int) -> Array:
     if np.shape(given) not in ((), (n_rows,)):
         raise KstackError(
@@ -234,11 +226,13 @@ def _weights(given: Any, n_rows: int) -> Array:
     return check_weights(pd.Series(np.broadcast_to(given, n_rows)), "The weight of extra_rows")
 
 
-def _repeat_test_rows(extra: Table, X: Table, X_test: Table, types: ColumnTypes) -> bool:
+def _repeat_test_rows(extra: Table, X: Table, X_test: Table | None, types: ColumnTypes) -> bool:
     """Whether the extra rows are mostly test rows, or hold most of those.
 
     Where a table has few distinct rows, any rows coincide, as the training rows then show.
     """
+    if X_test is None:
+        return False
     hashes, _ = _row_hashes(append_rows(X, X_test), extra, types)
     train, test, added = np.split(hashes, np.cumsum([X.shape[0], X_test.shape[0]]))
     by_chance = 1 - (1 - np.isin(test, train).mean()) ** (len(added) / len(train))

@@ -26,7 +26,7 @@ from kstack.members.estimator import (
     is_per_row,
     without_step_prefixes,
 )
-from kstack.members.extra_rows import ExtraRows, ExtraRowsReader
+from kstack.members.extra_rows import read_extra_rows
 from kstack.members.function import ALL_EPOCHS, PreparedFunction
 from kstack.members.introspection import (
     booster_for,
@@ -190,7 +190,7 @@ class Model(Member):
                 stopping=level.stopping,
             )
             if self.extra_rows is not None:
-                one = replace(one, extra=self._extra_rows(one, level, data))
+                one = replace(one, extra=read_extra_rows(self, one, level, data))
             if self.pseudo_labels is not None:
                 one = replace(one, pseudo=self._pseudo_rows(one, level, number, data_test))
             prepared.append(one)
@@ -200,10 +200,8 @@ class Model(Member):
         """The rows as the model sees them for one target. ``data`` is one of ``data=``."""
         dataset, number = inputs.dataset, self._column_of(target)
         # Under a log metric, an estimator gets the predictions below on the log1p scale too.
-        default = not is_function(self.estimator)
-        log_inputs = dataset.metric.log and (
-            default if self.log_target is None else self.log_target
-        )
+        wants_logs = not is_function(self.estimator) if self.log_target is None else self.log_target
+        log_inputs = dataset.metric.log and wants_logs
         X = inputs.table(number, log=log_inputs, features=self.features, X=data)
         offset = None
         if self.offset is not None:
@@ -224,15 +222,12 @@ class Model(Member):
         if self.offset is not None or self.teachers:
             return True
         # A function could learn from the meta columns, unless it only post-processes.
-        is_code = is_function(self.estimator) and introspection.uses_argument(self.estimator)
-        if is_code and dataset.meta is not None:
+        uses_fold = is_function(self.estimator) and introspection.uses_argument(self.estimator)
+        if uses_fold and dataset.meta is not None:
             return True
         if self.features is None:
             return passthrough or self.data is not None
-        stacked = {
-            *members,
-            *(f"{name}_{column}" for name in members for column in dataset.columns),
-        }
+        stacked = {*members, *(f"{one}_{column}" for one in members for column in dataset.columns)}
         return not stacked.issuperset(self.features)
 
     def why_cannot_predict(self) -> str | None:
@@ -274,27 +269,6 @@ class Model(Member):
         if booster := booster_for(self._last):
             return partial(PreparedBooster, booster=booster)
         return PreparedEstimator
-
-    def _extra_rows(
-        self, prepared: PreparedEstimator, level: LevelData, data: Table | None
-    ) -> ExtraRows:
-        assert self.extra_rows is not None
-        reader = ExtraRowsReader(
-            self.extra_rows,
-            level,
-            self.features,
-            data,
-            allow_test_rows=self.allow_test_rows,
-            needs_queries=is_ranker(self._last),
-            with_meta=is_function(self.estimator),
-        )
-        extra = reader.read(prepared.X, prepared.X_test, prepared.target)
-        if prepared.log and extra.rows.y.min() <= -1:
-            raise KstackError("The y of extra_rows goes below -1, so it has no logarithm.")
-        # Matches are part of the cache key, so they are left out where they change no fit.
-        if not prepared.spec.patience and not extra.leaves_out_any(level):
-            return replace(extra, matches=())
-        return extra
 
     def _pseudo_rows(
         self, prepared: PreparedEstimator, level: LevelData, target: int, data: Table | None
@@ -412,7 +386,7 @@ def _check_estimator(model: Model) -> None:
         raise KstackError(f"{name} is a class. Pass an instance: {name}().")
     if is_function(estimator):
         try:
-            inspect.signature(estimator).bind(None, **model.fit_params or {})
+            inspect.signature(estimator, follow_wrapped=False).bind(None, **model.fit_params or {})
         except (TypeError, ValueError) as error:
             raise KstackError(
                 f"A member's function takes one Fold, and {introspection.function_name(estimator)} "

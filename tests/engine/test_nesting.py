@@ -14,7 +14,7 @@ from sklearn.neighbors import KNeighborsRegressor
 
 from kstack import Average, KstackError, Model
 from kstack.cli import main
-from tests.helpers import numeric, quiet_stack, sources
+from tests.helpers import numeric, plain_loop, quiet_stack, sources
 
 NEAR, LINE = KNeighborsRegressor(3), Ridge(0.5)
 
@@ -120,6 +120,18 @@ def test_with_meta_a_function_nests_its_level_unless_it_learns_nothing(function,
     stack = quiet_stack(X.assign(shop=1), target=y, meta="shop").add_level({"near": NEAR})
     stack.add_level([function]).run()
     assert fits["near"] == n_fits
+
+
+def test_a_function_below_a_nested_level_is_shown_the_test_rows_in_every_fit():
+    def centred(fold):
+        centre = fold.X_test["a"].mean()
+        return lambda X: X["a"] - centre
+
+    X, y, X_test = numeric("regression")
+    stack = quiet_stack(X, X_test, target=y).add_level([centred])
+    stack.add_level({"top": LINE}, passthrough=True).run()
+    train, test = stack.features(2)
+    assert_allclose(stack.final.oof, plain_loop(LINE, train, y, test, stack.folds)[0])
 
 
 def test_a_teacher_and_a_nested_level_share_their_further_fits(fits):
