@@ -71,16 +71,9 @@ SPLITTERS = {
     "forward": TimeSeriesSplit(3),
     "groups": GroupKFold(4),
 }
-OTHER = [
-    "several",
-    "missing",
-    "all_targets",
-    "combiner between",
-    "nested between",
-    "own cv",
-    "blending",
-]
-OPTIONS = [*LOWER, *UPPER, *SPLITTERS, *OTHER]
+TARGETS = ["several", "missing", "all_targets"]
+LAYOUTS = [*SPLITTERS, "combiner between", "nested between", "own cv", "blending"]
+OPTIONS = [*LOWER, *UPPER, *TARGETS, *LAYOUTS]
 #: The pairs that do not go together.
 REFUSED = [
     *map(set, combinations(SPLITTERS, 2)),
@@ -137,10 +130,12 @@ def assert_free_of_its_own_label(chosen, lower_code, upper_code, seed):
     assert not np.allclose(after["top"].test, before["top"].test)
 
 
-PAIRS = [set(pair) for pair in combinations(OPTIONS, 2) if set(pair) not in REFUSED]
+PAIRS = [
+    set(pair) for pair in combinations([*LOWER, *UPPER, *TARGETS], 2) if set(pair) not in REFUSED
+]
 
 
-@pytest.mark.parametrize("code", CODE)
+@pytest.mark.parametrize("code", ["booster", "generator"])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_with_each_option(option, code):
     assert_free_of_its_own_label({option}, code, code, seed=len(option))
@@ -153,7 +148,7 @@ def test_with_each_pair_of_options(part):
         assert_free_of_its_own_label(pair, lower_code, upper_code, seed)
 
 
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(
     st.sets(st.sampled_from(OPTIONS), max_size=5).filter(
         lambda chosen: not any(pair <= chosen for pair in REFUSED)

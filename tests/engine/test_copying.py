@@ -51,7 +51,7 @@ def test_later_edits_reach_no_table_no_fit_parameter_and_no_combiner():
     assert_allclose(stack["top"].oof, X["a"])
     assert_as_loop(stack, "weighted", Ridge(), np.arange(120.0))
     train, valid = stack.folds[0]
-    ridge = Ridge().fit(pd.concat([X.iloc[train], X_test[:20]]), [*y[train], *[0] * 20])
+    ridge = Ridge().fit(pd.concat([X.iloc[train], X_test[:20] + 1]), [*y[train], *[0] * 20])
     assert_allclose(stack["extra"].oof[valid], ridge.predict(X.iloc[valid]))
 
 
