@@ -21,7 +21,7 @@ OWN = [
         "estimators.py",
         "own_code.py speed",
         "own_code.py nesting",
-        "own_code.py pseudo",
+        "own_code.py pseudo --seeds 5",
     ),
     *("recipe.py", "size.py", "kills.py", "features.py", "scheduling.py"),
 ]

@@ -76,13 +76,13 @@ def side_by_side(function, X, y, X_test, folds):
 
 
 def time_runs(way, function, n_rows):
-    """Print the seconds of a process's first run, and of the best of its next four."""
+    """Print the seconds of a process's first run, and of the best of its next two."""
     rng = np.random.default_rng(0)
     both = pd.DataFrame(rng.standard_normal((n_rows * 5 // 4, 30), np.float32)).add_prefix("x")
     X, X_test = both[:n_rows], both[n_rows:]
     y = (X["x0"] * X["x1"] + X["x2"] + rng.standard_normal(n_rows) > 0).to_numpy(int)
     folds, seconds = list(Stack(X, target=y, cache=None, verbose=False).folds), []
-    for _ in range(5):
+    for _ in range(3):
         start = time.perf_counter()
         way(function, X, y, X_test, folds)
         seconds.append(time.perf_counter() - start)

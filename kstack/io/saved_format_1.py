@@ -81,7 +81,9 @@ def read_record(file: IO[bytes]) -> dict[str, Any]:
         "dataset": _pick(
             plan.problem, "X X_test targets metric ids test_ids groups group_names weights reserved"
         ),
-        "levels": [_pick(level, "members inputs passthrough cv") for level in levels],
+        "levels": [
+            _pick(level, "members inputs passthrough cv") | {"nested": False} for level in levels
+        ],
         "predictions": [_predictions(member) for member in saved.results.values()],
         "models": {
             name: [_ensemble(models) for models in member.models]
