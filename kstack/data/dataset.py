@@ -194,6 +194,13 @@ class Dataset:
             return np.arange(self.n_rows)
         return np.flatnonzero(np.any(masks, axis=0))
 
+    def has_labels(self, rows: Rows) -> Array:
+        """Whether each of some rows has a label, with a column for each target."""
+        known = np.zeros((len(rows), len(self.targets)), bool)
+        for number, target in enumerate(self.targets):
+            known[target.has_label(rows), number] = True
+        return known
+
     @cached_property
     def predictor_meta(self) -> pd.DataFrame | None:
         """The training rows' ``meta``, less the columns that the test rows lack."""
@@ -282,14 +289,19 @@ class Dataset:
                 )
         return scores
 
+    @cached_property
+    def metric_data(self) -> Table | None:
+        """What the stack's metric reads of every training row, beside the target."""
+        return self.data_for(self.metric)
+
     @property
     def metric_inputs(self) -> list[object]:
         """What a score depends on, beyond the targets, the sample weights and the predictions."""
-        return [one for one in (self.data_for(self.metric), self.target_weights) if one is not None]
+        return [one for one in (self.metric_data, self.target_weights) if one is not None]
 
     def metric_on(self, rows: Rows) -> Scoring:
         """The metric, with whatever else it reads of some rows."""
-        return self.metric.on(take_optional(self.data_for(self.metric), rows))
+        return self.metric.on(take_optional(self.metric_data, rows))
 
     def data_for(self, metric: Scoring) -> Table | None:
         """What a metric ``reads`` of every training row."""

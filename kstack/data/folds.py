@@ -84,8 +84,8 @@ class Folds:
         return all(times[train].max() <= times[valid].min() for train, valid in self.splits)
 
     @property
-    def overlap(self) -> bool:
-        """Whether splits learn each other's validation rows. Forward splits do not."""
+    def is_cross_validation(self) -> bool:
+        """Whether splits train on each other's validation rows, as forward splits do not."""
         return len(self) > 1 and not self.forward
 
     def out_of_fold(self, by_split: Sequence[Array]) -> Array:

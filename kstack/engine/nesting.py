@@ -21,7 +21,7 @@ from kstack.engine.levels import interface_of, prepare_member
 from kstack.engine.results import Results, aggregate, level_data
 from kstack.engine.runner import Policy, Runner
 from kstack.engine.tasks import MemberTasks
-from kstack.members.base import LevelData, Member
+from kstack.members.base import LevelData
 from kstack.members.imported import Imported
 from kstack.members.introspection import is_function
 from kstack.members.model import Model
@@ -78,7 +78,7 @@ class Nesting:
         self._sources: dict[Hashable, _Sources] = {}
         #: Equal rows are one array, which is then held and hashed once.
         self._rows: dict[bytes, Rows] = {}
-        levels = results.definition.levels
+        self._levels = levels = results.definition.levels
         #: On level 1, a teacher's fits serve its students too, and a function may read `X_test`.
         self._always_with_test: set[str] = set()
         for name, member in levels[1].to_fit.items():
@@ -94,7 +94,7 @@ class Nesting:
         None if a further fit failed, or if the policy had no time for it.
         """
         teachers = tuple(
-            dict.fromkeys(one for name in names for one in self._member(name).teachers)
+            dict.fromkeys(one for name in names for one in self._levels.teachers_of(name))
         )
         by_split = [
             self._plan(number, split, teachers, is_outer=True) for split in data.folds.splits
@@ -128,7 +128,7 @@ class Nesting:
         if not is_outer or definition.is_nested(number):
             for name in below:
                 # The usual value of a row on these levels is free of that row's own label.
-                level = definition.levels.number_of(name)
+                level = self._number(name)
                 is_honest = is_outer and (level == 1 or definition.is_nested(level))
                 needed = self._mask(train) if is_honest else self._mask(train) | hidden
                 self._plan_oof(sources, name, needed, hidden)
@@ -199,7 +199,7 @@ class Nesting:
                 # It is part of a function's cache key, so it depends on nothing but the fit.
                 checksum = crc32(train.tobytes() + bytes(with_test), crc32(valid.tobytes()))
                 index = len(self._results[name].folds) + checksum % _MAX_INDEX
-            teachers = tuple(self._member(name).teachers)
+            teachers = tuple(self._levels.teachers_of(name))
             sources = self._plan(self._number(name), (train, valid), teachers, with_test=with_test)
             self._fits[key] = _Fit(name, train, valid, index, sources)
         return self._fits[key]
@@ -220,7 +220,7 @@ class Nesting:
         if number == 1 or self._is_import(name):
             return False
         rows, below = np.concatenate([train, valid]), self._results.levels.seen_by(number)
-        is_student = bool(self._member(name).teachers)
+        is_student = bool(self._levels.teachers_of(name))
         return is_student or any(self._has_seen(other, rows, hidden) for other in below)
 
     # Running.
@@ -240,7 +240,7 @@ class Nesting:
         self._announce(fits, number)
         runner = self._runner
         for level in range(1, number + 1):
-            for stage in self._results.definition.levels.stages(level):
+            for stage in self._levels.stages(level):
                 by_name = {name: [fit for fit in fits if fit.name == name] for name in stage}
                 by_name = {name: own for name, own in by_name.items() if own}
                 if not by_name:
@@ -327,20 +327,16 @@ class Nesting:
     # What is known of a member.
 
     def _number(self, name: str) -> int:
-        return self._results.definition.levels.number_of(name)
+        return self._levels.number_of(name)
 
     def _is_import(self, name: str) -> bool:
-        return isinstance(self._results.definition.levels.member(name), Imported)
-
-    def _member(self, name: str) -> Member:
-        member = self._results.definition.levels.member(name)
-        assert not isinstance(member, Imported)
-        return interface_of(member)
+        return isinstance(self._levels.member(name), Imported)
 
     def _stops_on_validation(self, name: str) -> bool:
-        if self._is_import(name) or self._results[name].folds.forward:
+        member = self._levels.member(name)
+        if isinstance(member, Imported) or self._results[name].folds.forward:
             return False
-        return self._member(name).stops_early
+        return interface_of(member).stops_early
 
     def _mask(self, rows: Rows) -> Array:
         mask = np.zeros(self._results.dataset.n_rows, bool)

@@ -182,7 +182,11 @@ def level_data(results: Results, number: int, *, predicts_later: bool = False) -
     base = level.cv if isinstance(level.cv, Folds) else highest.folds
     n_splits = level.cv if isinstance(level.cv, int) else None
     folds = folds_above(base, common_rows(below), results.dataset, definition.seed, n_splits)
-    leaks = level.nested is False and definition.needs_nesting(number) and first_folds.overlap
+    leaks = (
+        level.nested is False
+        and definition.needs_nesting(number)
+        and first_folds.is_cross_validation
+    )
     return LevelData(
         results.dataset,
         folds,

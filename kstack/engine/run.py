@@ -159,7 +159,9 @@ def _stages(
     """
     definition = results.definition
     deadline = _level_deadline(deadline, validated[number:], folds)
-    if folds.overlap and any(map(definition.is_nested, range(number + 1, len(validated) + 1))):
+    if folds.is_cross_validation and any(
+        map(definition.is_nested, range(number + 1, len(validated) + 1))
+    ):
         # Nesting will fit these members on K (K - 1) / 2 more splits, which are smaller.
         deadline = _share_of(deadline, 2 / max(len(folds), 4))
     stages, teachers_of = definition.levels.stages(number), definition.levels.teachers_of

@@ -377,11 +377,6 @@ class Member(ABC):
         """What its fitted models for one target take, to predict some rows."""
 
     @property
-    def teachers(self) -> Sequence[str]:
-        """The names of the members whose pseudo-labels it learns."""
-        return ()
-
-    @property
     def stops_early(self) -> bool:
         """Whether its fits pick a round by labels that they do not learn."""
         return False

@@ -125,7 +125,7 @@ class PreparedEstimator(Prepared):
         return concatenate_subsets([own, *added])
 
     def expected_kind(self) -> Kind:
-        return self._as_kind(self.response.expected_kind())
+        return self._result_kind(self.response.expected_kind())
 
     def caveats(self, level: LevelData) -> Iterable[str]:
         for target in level.dataset.targets:
@@ -247,14 +247,14 @@ class PreparedEstimator(Prepared):
         return FoldResult(
             valid=no_rows if valid is None else valid.values.copy(),
             test=no_rows if test is None else test.values,
-            kind=self._as_kind(example.kind),
+            kind=self._result_kind(example.kind),
             threshold=example.threshold,
             info=info or {},
             model=model.kept(rounds),
         )
 
-    def _as_kind(self, kind: Kind) -> Kind:
-        """Whatever it predicts of another target is a margin for the stack's."""
+    def _result_kind(self, kind: Kind) -> Kind:
+        """The kind that the stack records: predictions of another target count as margins."""
         return "margin" if self.is_auxiliary else kind
 
     def _is_constant(self, train: Rows) -> bool:
@@ -270,7 +270,7 @@ class PreparedEstimator(Prepared):
         model = ConstantModel(row)
         valid = np.repeat(row, len(fold.valid), axis=0)
         test = row[:0] if self.X_test is None else model(self._test_batch)
-        return FoldResult(valid, test, self._as_kind(kind), threshold, model=model)
+        return FoldResult(valid, test, self._result_kind(kind), threshold, model=model)
 
     # The rows of a fit.
 

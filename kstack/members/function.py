@@ -140,7 +140,7 @@ class PreparedFunction(StopsEarly):
         return _response_for(self.spec.kind, self.target)
 
     def expected_kind(self) -> Kind:
-        return self._as_kind(self.spec.kind or self.response.expected_kind())
+        return self._result_kind(self.spec.kind or self.response.expected_kind())
 
     def version_names(self, train: Rows, valid: Rows) -> Iterable[str]:
         return ["functions"]

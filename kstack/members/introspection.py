@@ -148,8 +148,7 @@ def is_function(value: object) -> bool:
 
 
 def function_name(function: object) -> str:
-    while isinstance(function, partial):
-        function = function.func
+    function = _without_partials(function)
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
@@ -157,16 +156,18 @@ def keywords(function: Callable[..., object]) -> dict[str, Any]:
     """The value of each argument that a function can be called without."""
     arguments = inspect.signature(function).parameters.values()
     defaults = {one.name: one.default for one in arguments if one.default is not one.empty}
-    return defaults | (function.keywords if isinstance(function, partial) else fields_of(function))
+    return defaults | (
+        function.keywords if isinstance(function, partial) else public_attributes(function)
+    )
 
 
-def fields_of(function: object) -> dict[str, Any]:
+def public_attributes(function: object) -> dict[str, Any]:
     """The public attributes of an object that is called like a function."""
     attributes = {} if inspect.isroutine(function) else getattr(function, "__dict__", {})
     return {name: value for name, value in attributes.items() if not name.startswith("_")}
 
 
-def uses_argument(function: object) -> bool:
+def uses_first_argument(function: object) -> bool:
     """False for a plain function whose code never mentions its first argument."""
     while isinstance(function, partial) and not function.args:
         function = function.func
@@ -180,10 +181,15 @@ def uses_argument(function: object) -> bool:
 
 def is_generator(function: object) -> bool:
     """Whether a function yields, also behind a partial, a decorator or an object's ``__call__``."""
-    while isinstance(function, partial):
-        function = function.func
+    function = _without_partials(function)
     candidates = function, inspect.unwrap(function), type(function).__call__  # type: ignore[arg-type]
     return any(map(inspect.isgeneratorfunction, candidates))
+
+
+def _without_partials(function: object) -> object:
+    while isinstance(function, partial):
+        function = function.func
+    return function
 
 
 # Steps and nested estimators.

@@ -211,6 +211,7 @@ class Model(Member):
 
     @property
     def teachers(self) -> Sequence[str]:
+        """The names of the members whose pseudo-labels it learns."""
         names = self.pseudo_labels or ()
         return [names] if isinstance(names, str) else list(names)
 
@@ -222,7 +223,9 @@ class Model(Member):
         if self.offset is not None or self.teachers:
             return True
         # A function could learn from the meta columns, unless it only post-processes.
-        uses_fold = is_function(self.estimator) and introspection.uses_argument(self.estimator)
+        uses_fold = is_function(self.estimator) and introspection.uses_first_argument(
+            self.estimator
+        )
         if uses_fold and dataset.meta is not None:
             return True
         if self.features is None:
@@ -262,7 +265,7 @@ class Model(Member):
                 meta=dataset.meta,
                 predictor_meta=dataset.predictor_meta,
                 meta_test=dataset.meta_test,
-                metric_data=dataset.data_for(dataset.metric),
+                metric_data=dataset.metric_data,
                 target_names=dataset.columns if learns_all else [target.name],
                 target_weights=dataset.target_weights if learns_all else None,
             )
@@ -330,9 +333,7 @@ def _targets(model: Model, dataset: Dataset) -> Sequence[Target]:
         return dataset.targets
     y = np.column_stack([target.y for target in dataset.targets])
     classes = np.arange(2) if dataset.task == "binary" else None
-    known = np.column_stack(
-        [np.ones(len(y), bool) if one.labelled is None else one.labelled for one in dataset.targets]
-    )
+    known = dataset.has_labels(np.arange(dataset.n_rows))
     has_any, has_all = np.asarray(known.any(axis=1)), np.asarray(known.all(axis=1))
     if has_all.all():
         return [Target("all targets", dataset.task, y, classes)]

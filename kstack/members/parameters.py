@@ -14,11 +14,11 @@ from kstack.exceptions import KstackError
 from kstack.members.introspection import (
     booster_for,
     clone,
-    fields_of,
     is_function,
     is_pipeline,
     keywords,
     parameters,
+    public_attributes,
 )
 from kstack.members.model import Model
 from kstack.messages import some
@@ -60,7 +60,7 @@ def with_params(member: MemberT, settings: Mapping[str, object]) -> MemberT:
 
 def _with_keywords(function: Callable[..., object], settings: Mapping[str, object]) -> object:
     """A function with some keywords set, or a copy of a callable object with some attributes."""
-    if settings.keys() <= fields_of(function).keys():
+    if settings.keys() <= public_attributes(function).keys():
         changed = copy.copy(function)
         vars(changed).update(settings)
         return changed

@@ -110,17 +110,9 @@ def true_and_predicted(member: Predictions) -> tuple[Array, Array, Array | None]
     true = join_targets([target.codes(target.y[rows]) for target in dataset.targets])
     if true.ndim == 2:
         # A missing label becomes a true negative, which counts in neither precision nor recall.
-        missing = _missing_labels(dataset, rows)
+        missing = ~dataset.has_labels(rows)
         true[missing], y_pred[missing] = 0, 0
     return true, y_pred, None if dataset.weights is None else dataset.weights[rows]
-
-
-def _missing_labels(dataset: Dataset, rows: Rows) -> Array:
-    """Whether each of some rows lacks a label, with a column for each target."""
-    missing = np.ones((len(rows), len(dataset.targets)), bool)
-    for number, target in enumerate(dataset.targets):
-        missing[target.has_label(rows), number] = False
-    return missing
 
 
 def _residuals(member: Predictions, rows: Rows, weights: Array | None) -> Array:
@@ -139,5 +131,5 @@ def _residuals(member: Predictions, rows: Rows, weights: Array | None) -> Array:
         y_pred = join_targets(parts)
     residuals = to_log(y_pred) - np.log1p(truth) if dataset.metric.log else y_pred - truth
     if len(dataset.targets) > 1:
-        residuals[_missing_labels(dataset, rows)] = 0
+        residuals[~dataset.has_labels(rows)] = 0
     return np.asarray(residuals)

@@ -79,7 +79,7 @@ def test_the_further_fits_are_few_announced_and_cached(options, mode, n_fits, fi
     stack.add_level({"near": NEAR}).add_level({"a": LINE, "b": Ridge(9)}, passthrough=True)
     stack.run(mode)
     assert fits["near"] == n_fits
-    further = n_fits - len(stack.folds) if stack.folds.overlap else 0
+    further = n_fits - len(stack.folds) if stack.folds.is_cross_validation else 0
     line = f"Level 2 is nested, which takes {further} more fits of near."
     assert (line in capsys.readouterr().out) == bool(further)
     main(["cache", "prune", "--outdated", "--cache", "c"], standalone_mode=False)
